@@ -1,0 +1,32 @@
+"""Compress trained PyTorch models. Each function does what the command of the same name does."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from prunecli.errors import InputError, PruneError
+
+if TYPE_CHECKING:
+    from prunecli.jobs.report import report
+    from prunecli.jobs.restore import restore
+    from prunecli.jobs.sparsify import sparsify
+    from prunecli.reporting.report import Report
+
+__all__ = ["InputError", "PruneError", "Report", "report", "restore", "sparsify"]
+
+# Imported on first use, so that `--help` does not wait for NumPy.
+_HOMES = {
+    "Report": "reporting.report",
+    "report": "jobs.report",
+    "restore": "jobs.restore",
+    "sparsify": "jobs.sparsify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'prunecli' has no attribute '{name}'")
+    return getattr(import_module(f"prunecli.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Checkpoints as tables of lazy tensors: formats in and out, without torch."""

@@ -1,0 +1,145 @@
+"""Where an output goes, and getting it there whole or not at all."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from prunecli.checkpoint import hub
+from prunecli.checkpoint.folder import holds_weights
+from prunecli.checkpoint.table import Checkpoint
+from prunecli.errors import InputError, PruneError
+
+Form = Literal["same", "safetensors", "torch"]
+_FORMS: dict[str, Form] = {
+    ".safetensors": "safetensors",
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch"),
+}
+_STAGE_PREFIX = ".prunecli-partial-"
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    form: Form
+    force: bool
+
+
+def choose_destination(
+    checkpoint: Checkpoint, output: str | os.PathLike[str] | None, tag: str, force: bool
+) -> Destination:
+    """By default `model.pt` becomes `model.<tag>.pt` beside it."""
+    source = checkpoint.path
+    if source is None:
+        path = Path(output or "").expanduser()
+        destination = Destination(path, _FORMS.get(path.suffix.lower(), "torch"), force)
+    else:
+        default = _default_path(checkpoint, source, tag)
+        path = default if output is None else Path(output).expanduser()
+        if output is not None and source.is_file() and (path.is_dir() or os.fspath(output).endswith("/")):
+            path /= default.name
+        form = _FORMS.get(path.suffix.lower(), "same")
+        if source.is_file() and (path.suffix == source.suffix or form == checkpoint.files[0].format):
+            form = "same"
+        destination = Destination(path, "same" if output is None else form, force)
+    if path.suffix.lower() in (".onnx", ".pt2"):
+        raise InputError(f"This command cannot write {path.suffix} files. Name a .pt or .safetensors output.")
+    check_replaceable(path, checkpoint, force)
+    return destination
+
+
+def _default_path(checkpoint: Checkpoint, source: Path, tag: str) -> Path:
+    if checkpoint.source.startswith(hub.SCHEME):
+        return Path(f"{hub.model_name(checkpoint.source)}.{tag}")
+    if source.is_dir():
+        source = source if source.name not in ("", "..") else source.resolve()
+        return source.with_name(f"{source.name}.{tag}")
+    suffix = "".join(source.suffixes[-2:]) if source.name.endswith((".pth.tar", ".pt.tar")) else source.suffix
+    return source.with_name(f"{source.name.removesuffix(suffix)}.{tag}{suffix}")
+
+
+def check_replaceable(path: Path, checkpoint: Checkpoint, force: bool) -> None:
+    if checkpoint.path is not None:
+        target = path.resolve()
+        inputs = [checkpoint.path, *(file.path for file in checkpoint.files)]
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise InputError(
+                f"The output {path} is the input, which is never changed. Choose another with -o."
+            )
+        places = [source.resolve() for source in inputs] + [
+            checkpoint.path.parent.resolve() / checkpoint.path.name
+        ]
+        inside = (target, path.parent.resolve() / path.name)
+        if any(place.is_relative_to(target) for place in places) or any(
+            candidate.is_relative_to(places[0]) for candidate in inside
+        ):
+            raise InputError(f"The output {path} holds the input or lies inside it. Choose another with -o.")
+    if any(parent.exists() and not parent.is_dir() for parent in path.parents):
+        raise InputError(f"The output {path} lies under a file. Choose another with -o.")
+    if not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir())):
+        return
+    if path.is_dir():
+        is_checkpoint = (path / "model_index.json").exists() or any(
+            holds_weights(p.name) for p in path.iterdir()
+        )
+        if not is_checkpoint or Path.cwd().is_relative_to(path.resolve()):
+            raise InputError(f"{path} is a folder with other things in it. Choose a new folder with -o.")
+    elif path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file. Choose another output, or use --dry-run.")
+    if not force:
+        raise InputError(f"{path} already exists. Add --force to replace it, or choose another with -o.")
+
+
+@contextmanager
+def staging(beside: Path) -> Iterator[Path]:
+    """A hidden folder on the output's file system, removed afterwards with whatever is still in it."""
+    parent = beside.absolute().parent
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(parent)
+        with tempfile.TemporaryDirectory(prefix=_STAGE_PREFIX, dir=parent) as name:
+            stage = Path(name)
+            with (stage / "starting").open("w") as lock:
+                with suppress(OSError):  # some network file systems have no locks, and then no clean-up
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    (stage / "starting").rename(stage / "lock")
+                yield stage
+    except OSError as error:
+        raise PruneError(
+            f"Cannot write {beside}: {error.strerror or error}. Nothing was changed; "
+            "make room or choose another place with -o."
+        ) from error
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A killed run leaves its stage behind, but not its lock."""
+    for lock_path in parent.glob(f"{_STAGE_PREFIX}*/lock"):
+        with suppress(OSError), lock_path.open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not (lock_path.parent / "replaced").exists():  # that would be the only copy of an old output
+                shutil.rmtree(lock_path.parent)
+
+
+def publish(staged: Path, path: Path, force: bool) -> None:
+    """Give a finished file or folder its name."""
+    occupied = os.path.lexists(path) and (not path.is_dir() or any(path.iterdir()))
+    if occupied and not force:
+        raise InputError(f"{path} appeared during the run. Add --force to replace it.")
+    if not os.path.lexists(path) or not (staged.is_dir() or path.is_dir()):
+        staged.replace(path)
+        return
+    # A folder cannot be renamed over another, so the old one steps aside first.
+    replaced = staged.with_name("replaced")
+    try:
+        path.rename(replaced)
+        staged.rename(path)
+    except BaseException:
+        if os.path.lexists(replaced) and not os.path.lexists(path):
+            replaced.rename(path)
+        raise
+    replaced.rename(staged.with_name("discarded"))

@@ -1,0 +1,73 @@
+"""A live `nn.Module` as a checkpoint, and torch tensors to and from lazy ones. This imports torch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from prunecli.checkpoint import dtypes
+from prunecli.checkpoint.media import Storage, in_memory
+from prunecli.checkpoint.modules import ObjectReader, flatten_module
+from prunecli.checkpoint.table import Checkpoint
+from prunecli.checkpoint.tensor import Tensor
+from prunecli.errors import InputError
+
+
+class Viewer:
+    """Gives lazy views of torch tensors; those that share memory get one Storage, as they do in a file."""
+
+    def __init__(self) -> None:
+        self._storages: dict[tuple[torch.device, int], tuple[torch.UntypedStorage, Storage]] = {}
+
+    def __call__(self, value: Any) -> Tensor | str | None:
+        if not isinstance(value, torch.Tensor):
+            return None
+        dtype = dtypes.BY_NAME.get(str(value.dtype).removeprefix("torch."))
+        is_plain = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
+        if dtype is None or not is_plain or value.is_meta or value.is_quantized:
+            return "a tensor without plain elements"
+        memory = value.untyped_storage()
+        key = (value.device, memory.data_ptr())
+        if key not in self._storages:
+            raw = torch.empty(0, dtype=torch.uint8, device=value.device).set_(memory)
+            self._storages[key] = memory, in_memory(raw.cpu().numpy())
+        offset = int(value.storage_offset()) if value.numel() else 0
+        return Tensor(self._storages[key][1], dtype, tuple(value.shape), value.stride(), offset)
+
+
+def read_module(module: nn.Module) -> Checkpoint:
+    if not isinstance(module, nn.Module):
+        raise InputError(f"Expected a path or an nn.Module, not {type(module).__name__}.")
+    reader = ObjectReader(_fields, _classes, Viewer(), lambda members: list(members or ()))
+    state_dict = flatten_module(module, "", reader)
+    config = getattr(getattr(module, "config", None), "__dict__", {})
+    return Checkpoint(f"<{type(module).__name__}>", (replace(state_dict, config=config),))
+
+
+def write_module(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Copy new values into the module's own tensors, which keeps ties and optimizers' references."""
+    with torch.no_grad():
+        for key, tensor in tensors.items():
+            path, _, name = key.rpartition(".")
+            getattr(module.get_submodule(path), name).copy_(to_torch(tensor))
+
+
+def to_torch(tensor: Tensor) -> torch.Tensor:
+    """A contiguous copy on the CPU."""
+    dtype = getattr(torch, tensor.dtype.name)
+    if not tensor.numel:
+        return torch.empty(tensor.shape, dtype=dtype)
+    return torch.from_numpy(tensor.read().reshape(-1).view(np.uint8)).view(dtype).reshape(tensor.shape)
+
+
+def _fields(value: Any) -> Mapping[str, Any]:
+    if isinstance(value, nn.Module):
+        return vars(value)
+    return dict(value.items()) if value is not None else {}
+
+
+def _classes(value: Any) -> tuple[str, ...]:
+    return tuple(base.__name__ for base in type(value).__mro__) if isinstance(value, nn.Module) else ()

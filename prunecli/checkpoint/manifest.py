@@ -1,0 +1,61 @@
+"""The record of what prunecli did to a checkpoint. It travels inside the file, so it is untrusted."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from prunecli.errors import InputError
+
+VERSION = 1
+MAX_BYTES = 24 << 20
+
+
+class Pruned(NamedTuple):
+    pattern: str
+    axis: int
+    nonzero: int
+    retained: float  # the share of the dense magnitude that is left
+
+
+@dataclass(frozen=True)
+class Manifest:
+    tensors: Mapping[str, Pruned] = field(default_factory=dict)
+    removed_kept: bool = False  # whether the last run wrote the removed values beside the checkpoint
+    spec: Mapping[str, Any] = field(default_factory=dict)
+
+    def without_prefix(self, prefix: str) -> "Manifest":
+        """For a file that holds only the state dict whose tensors have this prefix."""
+        tensors = {
+            name[len(prefix) :]: entry for name, entry in self.tensors.items() if name.startswith(prefix)
+        }
+        return replace(self, tensors=tensors)
+
+    def dumps(self) -> str:
+        tensors = {name: pruned._asdict() for name, pruned in self.tensors.items()}
+        document = {"version": VERSION, **vars(self), "tensors": tensors}
+        return json.dumps(document, separators=(",", ":"))
+
+
+def loads(text: str | None, source: str) -> Manifest | None:
+    """Everything works without a manifest, so one that makes no sense counts as none."""
+    try:
+        document = json.loads(text or "null")
+    except (ValueError, RecursionError):
+        return None
+    match document:
+        case {"version": int(version)} if version > VERSION:
+            raise InputError(
+                f"{source} was written by a newer prunecli (manifest {version}). Upgrade prunecli."
+            )
+        case {"version": 1, "tensors": dict(entries), "spec": dict(spec)}:
+            tensors = {name: pruned for name, entry in entries.items() if (pruned := _pruned(entry))}
+            return Manifest(tensors, document.get("removed_kept") is True, spec)
+    return None
+
+
+def _pruned(entry: Any) -> Pruned | None:
+    match entry:
+        case {"pattern": str(pattern), "axis": int(axis), "nonzero": int(nonzero), "retained": float(share)}:
+            return Pruned(pattern, axis, nonzero, share) if 0 <= share <= 1 else None
+    return None

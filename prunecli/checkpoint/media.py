@@ -1,0 +1,134 @@
+"""Where tensors' bytes lie: files and memory, addressed by position so that threads can share them."""
+
+import mmap
+import os
+import threading
+from dataclasses import dataclass
+from typing import BinaryIO, Protocol
+
+import numpy as np
+from zlib_ng import zlib_ng
+
+from prunecli.checkpoint.dtypes import Array
+from prunecli.errors import DamagedError, InputError
+
+_CRC_PIECE = 1 << 20
+
+
+class Medium(Protocol):
+    def read_into(self, start: int, array: Array) -> None: ...
+
+    def write(self, start: int, data: Array | bytes) -> None: ...
+
+    def window(self, start: int, size: int, writable: bool) -> Array:
+        """The bytes themselves, for strided access."""
+        ...
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Storage:
+    """A run of bytes that one or more tensors view."""
+
+    medium: Medium
+    start: int
+    size: int
+
+
+class File:
+    def __init__(self, handle: BinaryIO) -> None:
+        self.handle = handle
+        self._fd = handle.fileno()
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._fd).st_size
+
+    def storage(self, start: int, size: int) -> Storage:
+        if start < 0 or size < 0 or start + size > self.size:
+            raise DamagedError("it is truncated: data lies past the end of the file")
+        return Storage(self, start, size)
+
+    def read(self, start: int, size: int) -> bytes:
+        self.storage(start, size)
+        return os.pread(self._fd, size, start)
+
+    def read_into(self, start: int, array: Array) -> None:
+        count = os.preadv(self._fd, [array.data], start)
+        if count == 0 and array.size:
+            raise InputError(f"{self.handle.name} shrank while it was read. Wait until it is written.")
+        if count < array.nbytes:
+            self.read_into(start + count, array.reshape(-1).view(np.uint8)[count:])
+
+    def write(self, start: int, data: Array | bytes) -> None:
+        rest = memoryview(data if isinstance(data, bytes) else data.data).cast("B")
+        while rest:
+            count = os.pwrite(self._fd, rest, start)
+            start, rest = start + count, rest[count:]
+
+    def window(self, start: int, size: int, writable: bool) -> Array:
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        mapped = mmap.mmap(self._fd, lead + size, access=access, offset=start - lead)
+        return np.frombuffer(mapped, np.uint8)[lead:]
+
+    def reserve(self, size: int) -> None:
+        """Claim the space now: a full disk fails early, and threads write faster into it."""
+        if hasattr(os, "posix_fallocate") and size:
+            os.posix_fallocate(self._fd, 0, size)
+        os.ftruncate(self._fd, size)
+
+
+class ChecksummedFile(File):
+    """Takes the CRC of each piece while it is in cache, whatever order the pieces come in."""
+
+    def __init__(self, handle: BinaryIO) -> None:
+        super().__init__(handle)
+        self._runs: dict[int, tuple[int, int]] = {}  # end -> start and CRC
+        self._scattered = False
+        self._lock = threading.Lock()
+
+    def write(self, start: int, data: Array | bytes) -> None:
+        super().write(start, data)
+        view = memoryview(data if isinstance(data, bytes) else data.data)
+        crc, end = zlib_ng.crc32(view), start + view.nbytes
+        with self._lock:
+            if before := self._runs.pop(start, None):
+                start, crc = before[0], zlib_ng.crc32_combine(before[1], crc, view.nbytes)
+            self._runs[end] = start, crc
+
+    def window(self, start: int, size: int, writable: bool) -> Array:
+        self._scattered |= writable
+        return super().window(start, size, writable)
+
+    def crc(self, storage: Storage) -> int:
+        crc, end = 0, storage.start + storage.size
+        position = end
+        while not self._scattered and position > storage.start and position in self._runs:
+            start, run_crc = self._runs[position]
+            crc, position = zlib_ng.crc32_combine(run_crc, crc, end - position), start
+        if position == storage.start:
+            return crc
+        crc = 0
+        for start in range(storage.start, end, _CRC_PIECE):
+            crc = zlib_ng.crc32(self.read(start, min(_CRC_PIECE, end - start)), crc)
+        return crc
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    data: Array
+
+    def read_into(self, start: int, array: Array) -> None:
+        array.reshape(-1).view(np.uint8)[:] = self.data[start : start + array.nbytes]
+
+    def write(self, start: int, data: Array | bytes) -> None:
+        raw = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.reshape(-1).view(np.uint8)
+        self.data[start : start + raw.size] = raw
+
+    def window(self, start: int, size: int, writable: bool) -> Array:
+        return self.data[start : start + size]
+
+
+def in_memory(data: Array | bytes) -> Storage:
+    raw = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
+    return Storage(Memory(raw), 0, raw.size)

@@ -1,0 +1,73 @@
+"""A checkpoint as a table of lazy tensors, whatever its format."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, Literal
+
+from prunecli.checkpoint.manifest import Manifest
+from prunecli.checkpoint.media import Storage
+from prunecli.checkpoint.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class ModuleInfo:
+    """What a module says of itself: its class names, most derived first, and its plain attributes."""
+
+    classes: tuple[str, ...]
+    attributes: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class StateDict:
+    place: str  # where it lies in the checkpoint; what --key names
+    tensors: Mapping[str, Tensor]
+    others: Mapping[str, str] = field(default_factory=dict)  # what each entry that is no plain tensor is
+    modules: Mapping[str, ModuleInfo] = field(default_factory=dict)
+    cached: frozenset[str] = frozenset()  # weights that a module recomputes and keeps out of its state dict
+    aliases: Mapping[str, str] = field(default_factory=dict)  # the model's key for an EMA tensor without one
+    config: Mapping[str, Any] = field(default_factory=dict)
+    prefix: str = ""  # tells its tensors from those of the checkpoint's other state dicts
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An output file with its space claimed. The caller fills `placed` and then calls `finish`."""
+
+    placed: Mapping[Storage, Storage]  # where each of the input's storages goes
+    finish: Callable[[str | None], None]  # takes the manifest's text
+
+
+@dataclass(frozen=True, eq=False)
+class WeightsFile:
+    path: Path
+    format: Literal["safetensors", "torch"]
+    state_dicts: tuple[StateDict, ...]
+    loose: tuple[Tensor, ...]  # tensors in no state dict, such as optimizer moments
+    has_extras: bool  # whether it holds anything beside one state dict
+    manifest: str | None
+    lay_out: Callable[[BinaryIO, int], Layout]  # takes the output and the room that the manifest needs
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    source: str  # as the user named it
+    state_dicts: tuple[StateDict, ...]  # those that the command works on
+    path: Path | None = None  # None for a live module
+    files: tuple[WeightsFile, ...] = ()
+    bystanders: tuple[Tensor, ...] = ()  # of the state dicts that --key left out
+    side_files: tuple[Path, ...] = ()  # of a folder: configs, tokenizers and the like
+    left_out: tuple[Path, ...] = ()  # of a folder: what no output can carry
+    manifest: Manifest | None = None
+
+    def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for state_dict in self.state_dicts:
+            for key, tensor in state_dict.tensors.items():
+                yield state_dict.prefix + key, tensor
+
+    @property
+    def size(self) -> int:
+        """Bytes of the weight files on disk, or of a live module's tensors."""
+        if self.path is None:
+            return sum(tensor.nbytes for tensor in {tensor for _, tensor in self.named_tensors()})
+        return sum(file.path.stat().st_size for file in self.files)

@@ -1,0 +1,76 @@
+"""`report`: measure checkpoints, and check them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from prunecli.checkpoint.reader import Source, open_checkpoint
+from prunecli.checkpoint.table import Checkpoint
+from prunecli.jobs.common import choose_source, find_spec
+from prunecli.pattern import MAX_GROUP, Structured, parse_structured, require_structured
+from prunecli.reporting import density
+from prunecli.reporting.checks import check_density, check_pattern
+from prunecli.reporting.report import Report
+from prunecli.sparsity import sweep
+from prunecli.sparsity.plan import plan, require_coverage
+from prunecli.sparsity.survey import USUAL_GROUPS
+from prunecli.spec import PathLike, ReportSpec, Section, Selection, inherit, override
+
+
+def report(
+    checkpoint: "Source | None" = None,
+    *,
+    check: str | None = None,
+    max_density: float | None = None,
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    key: str | None = None,
+    seed: int | None = None,
+    config: PathLike | None = None,
+    no_config: bool = False,
+    quiet: bool = False,
+) -> Report:
+    """Measure a checkpoint or a live module. A failed check raises nothing: see `Report.passed`."""
+    spec, spec_name = find_spec(config, no_config, quiet)
+    # What the spec leaves out of pruning is left out of the checks too.
+    chosen_for_pruning = replace(spec.sparsify, checkpoint=None, key=None)
+    settings = inherit(inherit(spec.report, spec, Section), chosen_for_pruning, Selection)
+    settings = override(
+        settings, check=check, max_density=max_density, include=include, exclude=exclude, key=key, seed=seed
+    )
+    with ExitStack() as resources:
+        opened = open_checkpoint(
+            choose_source(checkpoint, settings, "report"), settings.key, resources, quiet
+        )
+        return replace(describe(opened, settings, quiet), spec=spec_name)
+
+
+def describe(checkpoint: Checkpoint, settings: ReportSpec, quiet: bool) -> Report:
+    pattern = require_structured(settings.check) if settings.check else None
+    layers = plan(checkpoint, settings, pattern or Structured(2, 4), {})
+    if pattern or (settings.max_density is not None and not any(layer.misfit for layer in layers)):
+        require_coverage(layers, checkpoint.source)
+    recorded = (
+        {entry.pattern for entry in checkpoint.manifest.tensors.values()} if checkpoint.manifest else ()
+    )
+    claimed = sorted(
+        {found.m for found in map(parse_structured, recorded) if found and 1 < found.m <= MAX_GROUP}
+    )
+    sizes = (*USUAL_GROUPS, *claimed[:2], *([pattern.m] if pattern else []))
+    measured = list(zip(layers, sweep.measure(layers, sizes, quiet), strict=True))
+
+    totals = density.totals(measured, checkpoint.size)
+    checks = []
+    if pattern:
+        checks.append(check_pattern(measured, pattern, totals.parameters))
+    if settings.max_density is not None:
+        checks.append(check_density(measured, settings.max_density, totals.parameters))
+    return Report(
+        "report",
+        checkpoint.source,
+        totals=totals,
+        coverage=density.coverage([pair for pair in measured if pair[0].pattern]),
+        tensors=density.tensor_reports(measured, checkpoint.manifest),
+        checks=tuple(checks),
+        notes=density.unread_notes(checkpoint),
+    )

@@ -1,0 +1,110 @@
+"""`restore`: put back the values that `sparsify --keep-removed` or Apex ASP set aside."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from prunecli.checkpoint.destination import Destination, choose_destination, staging
+from prunecli.checkpoint.draft import Draft, memory_draft, start_draft
+from prunecli.checkpoint.manifest import Manifest
+from prunecli.checkpoint.reader import Source, open_checkpoint
+from prunecli.checkpoint.table import Checkpoint
+from prunecli.jobs import output as outputs
+from prunecli.jobs.common import choose_source, find_spec
+from prunecli.jobs.report import describe
+from prunecli.progress import progress
+from prunecli.reporting.report import Report
+from prunecli.sparsity.removed import Edit, restoring_edits
+from prunecli.spec import PathLike, ReportSpec, Section, inherit, override
+from prunecli.workers import run_tasks
+
+
+def restore(
+    checkpoint: "Source | None" = None,
+    *,
+    output: PathLike | None = None,
+    removed: PathLike | None = None,
+    key: str | None = None,
+    seed: int | None = None,
+    config: PathLike | None = None,
+    no_config: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    quiet: bool = False,
+) -> Report:
+    """Undo a `sparsify` into a new checkpoint, or in a live module. The keywords are the command's flags."""
+    spec, spec_name = find_spec(config, no_config, quiet)
+    settings = override(
+        inherit(spec.restore, spec, Section), output=output, removed=removed, key=key, seed=seed
+    )
+    source = choose_source(checkpoint, settings, "restore")
+
+    with ExitStack() as resources:
+        opened = open_checkpoint(source, settings.key, resources, quiet)
+        destination = None
+        if opened.path or settings.output:
+            destination = choose_destination(opened, settings.output, "restored", force or dry_run)
+        edits = restoring_edits(opened, Path(settings.removed) if settings.removed else None, resources)
+        before = describe(opened, ReportSpec(), quiet)
+        notes: tuple[str, ...] = ()
+        if dry_run:
+            restored = _copy_with(opened, edits, settings.key, None, resources, quiet)
+        else:
+            result = outputs.begin(opened, destination, edits, Manifest(), resources)
+            _write(opened, edits, result.draft, quiet)
+            outputs.commit(result, source, destination, None, resources)
+            is_same_form = destination is not None and destination.form == "same"
+            written = destination.path if destination else source
+            restored = open_checkpoint(written, settings.key if is_same_form else None, resources)
+            notes = result.draft.notes
+        return replace(
+            describe(restored, ReportSpec(), quiet),
+            command="restore",
+            input=opened.source,
+            output=str(destination.path) if destination else None,
+            spec=spec_name,
+            dry_run=dry_run,
+            before=before.totals,
+            notes=notes,
+        )
+
+
+def restored_copy(
+    checkpoint: Checkpoint, key: str | None, beside: Destination | None, resources: ExitStack, quiet: bool
+) -> Checkpoint:
+    """The checkpoint as it was before pruning, in scratch space that lasts as long as `resources`."""
+    return _copy_with(checkpoint, restoring_edits(checkpoint, None, resources), key, beside, resources, quiet)
+
+
+def _copy_with(
+    checkpoint: Checkpoint,
+    edits: Mapping[str, Edit],
+    key: str | None,
+    beside: Destination | None,
+    resources: ExitStack,
+    quiet: bool,
+) -> Checkpoint:
+    if checkpoint.path is None:
+        (state_dict,) = checkpoint.state_dicts
+        draft = memory_draft({name: state_dict.tensors[name] for name in edits})
+        _write(checkpoint, edits, draft, quiet)
+        return replace(
+            checkpoint, state_dicts=(replace(state_dict, tensors={**state_dict.tensors, **draft.targets}),)
+        )
+    scratch = staging(beside.path) if beside else tempfile.TemporaryDirectory()
+    path = Path(resources.enter_context(scratch)) / "dense"  # type: ignore[arg-type]
+    draft = start_draft(checkpoint, path, "same", Manifest(), resources)
+    _write(checkpoint, edits, draft, quiet)
+    draft.finish(None)
+    return replace(open_checkpoint(path, key, resources), source=checkpoint.source)
+
+
+def _write(checkpoint: Checkpoint, edits: Mapping[str, Edit], draft: Draft, quiet: bool) -> None:
+    edited = {name: target for name, target in draft.targets.items() if name in edits}
+    first = draft.copy_tasks(checkpoint, except_for=edited)
+    tasks = [task for name, target in edited.items() for task in edits[name](target)]
+    with progress("Restoring", sum(task.size for task in (*first, *tasks)), quiet) as advance:
+        run_tasks(first, advance)
+        run_tasks(tasks, advance)

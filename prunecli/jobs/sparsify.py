@@ -1,0 +1,179 @@
+"""`sparsify`: mask a checkpoint's weights."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from prunecli.checkpoint.destination import Destination, check_replaceable, choose_destination, publish
+from prunecli.checkpoint.draft import Draft
+from prunecli.checkpoint.manifest import Manifest, Pruned
+from prunecli.checkpoint.reader import Source, open_checkpoint
+from prunecli.checkpoint.table import Checkpoint
+from prunecli.errors import InputError
+from prunecli.jobs import output as outputs
+from prunecli.jobs.common import choose_source, find_spec
+from prunecli.jobs.restore import restored_copy
+from prunecli.pattern import MaskFunction, Pattern, Unstructured, parse_pattern
+from prunecli.reporting import density as densities
+from prunecli.reporting.report import Report
+from prunecli.sparsity import sweep
+from prunecli.sparsity.layer import Layer
+from prunecli.sparsity.plan import plan, require_coverage
+from prunecli.sparsity.removed import lay_out_removed, removed_path
+from prunecli.spec import PathLike, Section, SparsifySpec, as_share, inherit, override
+
+_RECOVERY_NOTE = (
+    "The model now needs recovery. Pruning by itself costs accuracy, often nearly all of it: "
+    "retrain with the zeros held, and evaluate before you deploy."
+)
+
+
+def sparsify(
+    checkpoint: "Source | None" = None,
+    *,
+    output: PathLike | None = None,
+    pattern: str | MaskFunction | None = None,
+    density: float | None = None,
+    scope: str | None = None,
+    importance: str | None = None,
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    keep_removed: bool | None = None,
+    remask: bool | None = None,
+    key: str | None = None,
+    seed: int | None = None,
+    config: PathLike | None = None,
+    no_config: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    quiet: bool = False,
+) -> Report:
+    """Prune a checkpoint into a new one, or a live module in place. The keywords are the command's flags."""
+    spec, spec_name = find_spec(config, no_config, quiet)
+    settings = inherit(spec.sparsify, spec, Section)
+    if pattern not in (None, "unstructured") and settings.pattern == "unstructured":
+        settings = replace(settings, density=None, scope=None)  # they went with the pattern that is replaced
+    settings = override(
+        settings,
+        output=output,
+        pattern=pattern,
+        density=density,
+        scope=scope,
+        importance=importance,
+        include=include,
+        exclude=exclude,
+        keep_removed=keep_removed,
+        remask=remask,
+        key=key,
+        seed=seed,
+    )
+    default_pattern, patterns = _patterns(settings)
+    source = choose_source(checkpoint, settings, "sparsify")
+
+    with ExitStack() as resources:
+        opened = open_checkpoint(source, settings.key, resources, quiet)
+        destination = _destination(opened, settings, force or dry_run)
+        if settings.remask:
+            opened = restored_copy(opened, settings.key, None if dry_run else destination, resources, quiet)
+        layers = plan(opened, settings, default_pattern, patterns)
+        require_coverage(layers, opened.source)
+
+        draft, records = Draft({}), {}
+        if not dry_run:
+            roomiest = _manifest(opened, settings, layers, None)
+            result = outputs.begin(
+                opened, destination, _changing(opened, layers, settings), roomiest, resources
+            )
+            draft = result.draft
+            if settings.keep_removed and destination and result.stage:
+                handle = resources.enter_context((result.stage / "removed").open("x+b", buffering=0))
+                records = lay_out_removed(layers, handle, bare_names=destination.form != "same")
+        random_seed = (settings.seed or 0) if settings.importance == "random" else None
+        outcomes = sweep.prune(layers, draft, records, random_seed, quiet)
+        manifest = _manifest(opened, settings, layers, outcomes)
+
+        size_before = size = opened.size
+        notes = [*densities.unread_notes(opened), *draft.notes]
+        if not dry_run:
+            if records and destination and result.stage:
+                publish(result.stage / "removed", removed_path(destination.path), force)
+                notes.append(
+                    f"The removed values are in {removed_path(destination.path)}, for `prunecli restore`."
+                )
+            size = outputs.commit(result, source, destination, manifest, resources) or size
+
+    measured = list(zip(layers, outcomes, strict=True))
+    before, after = densities.totals(measured, size_before, before=True), densities.totals(measured, size)
+    changed = any(
+        outcome.tally and outcome.tally.nonzero < outcome.tally.nonzero_before for outcome in outcomes
+    )
+    return Report(
+        "sparsify",
+        opened.source,
+        str(destination.path) if destination else None,
+        spec_name,
+        dry_run,
+        totals=after,
+        before=before,
+        coverage=densities.coverage([pair for pair in measured if pair[0].pattern]),
+        tensors=densities.tensor_reports(measured, manifest),
+        notes=(*notes, _RECOVERY_NOTE if changed else "The weights already held the pattern; none changed."),
+    )
+
+
+def _patterns(settings: SparsifySpec) -> tuple[Pattern, dict[str, Pattern]]:
+    pooled = settings.scope == "global"
+    default = parse_pattern(settings.pattern, settings.density, pooled)
+    patterns = {
+        glob: parse_pattern(str(choice), settings.density, pooled)
+        if (share := as_share(choice)) is None
+        else Unstructured(share)
+        for glob, choice in settings.patterns.items()
+    }
+    uses_density = any(isinstance(pattern, Unstructured) for pattern in (default, *patterns.values()))
+    if (settings.density is not None or settings.scope) and not uses_density:
+        raise InputError(f"--density and --scope do not apply to {default.name}. Add --pattern unstructured.")
+    return default, patterns
+
+
+def _destination(checkpoint: Checkpoint, settings: SparsifySpec, force: bool) -> Destination | None:
+    if checkpoint.path is None and settings.output is None:
+        if settings.keep_removed:
+            raise InputError("keep_removed writes a file beside the output. Give an output too.")
+        return None
+    destination = choose_destination(checkpoint, settings.output, "sparse", force)
+    if settings.keep_removed:
+        check_replaceable(removed_path(destination.path), checkpoint, force)
+    return destination
+
+
+def _changing(checkpoint: Checkpoint, layers: Sequence[Layer], settings: SparsifySpec) -> set[str]:
+    weights = [layer.weight for layer in layers if layer.pattern or settings.remask]
+    return {
+        name for weight in weights for name in (weight.name, *map(weight.companion_name, weight.companions))
+    }
+
+
+def _manifest(
+    checkpoint: Checkpoint,
+    settings: SparsifySpec,
+    layers: Sequence[Layer],
+    outcomes: Sequence[sweep.Outcome] | None,
+) -> Manifest:
+    """Without outcomes, every figure is as long as it can get: safetensors needs the room in advance."""
+    earlier = checkpoint.manifest.tensors if checkpoint.manifest else {}
+    tensors = dict(earlier)
+    for index, layer in enumerate(layers):
+        if layer.pattern is None or layer.kind.axis is None:
+            continue
+        name, nonzero, retained = layer.weight.name, layer.weight.values.numel, 0.123456
+        if outcomes and (tally := outcomes[index].tally):
+            nonzero, retained = tally.nonzero, densities.share(tally.magnitude, tally.magnitude_before)
+            if name in earlier and earlier[name].nonzero == tally.nonzero_before:
+                retained *= earlier[name].retained
+        tensors[name] = Pruned(layer.pattern.name, layer.kind.axis, nonzero, round(min(retained, 1.0), 6))
+    # Paths and code stay out: the manifest goes wherever the checkpoint does.
+    shared = ("density", "scope", "importance", "seed", "include", "exclude", "parameters", "axes")
+    shared += ("input_multiple", "output_multiple")  # type: ignore[assignment]
+    spec = {name: getattr(settings, name) for name in shared if getattr(settings, name)}
+    return Manifest(tensors, settings.keep_removed, {"sparsify": spec})

@@ -1,0 +1,1 @@
+"""The Report value, the checks on it, and its views."""

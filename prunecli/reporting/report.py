@@ -1,0 +1,88 @@
+"""The value that every command returns. Its fields are the keys of `--json`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from prunecli.errors import EXIT_CHECK_FAILED
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Totals:
+    parameters: int
+    nonzero: int
+    density: float
+    bytes: int
+
+
+@dataclass(frozen=True)
+class TensorReport:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    nonzero: int
+    density: float
+    kind: str | None = None
+    pattern: str | None = None
+    axis: int | None = None
+    axis_assumed: bool = False
+    retained: float | None = None  # the share of the summed magnitude that pruning left
+    skipped: str | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The tensors that were pruned, or that qualify."""
+
+    tensors: int
+    parameters: int
+    density: float
+    retained: float | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    command: str
+    input: str | None
+    output: str | None = None
+    spec: str | None = None
+    dry_run: bool = False
+    totals: Totals | None = None
+    before: Totals | None = None
+    coverage: Coverage | None = None
+    tensors: tuple[TensorReport, ...] = ()
+    checks: tuple[Check, ...] = ()
+    notes: tuple[str, ...] = ()
+    error: str | None = None
+    error_code: int = 0
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == 0
+
+    @property
+    def exit_code(self) -> int:
+        return self.error_code or (0 if all(check.passed for check in self.checks) else EXIT_CHECK_FAILED)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {"schema": SCHEMA} | {
+            key: _plain(value) for key, value in vars(self).items() if key != "error_code"
+        }
+
+
+def _plain(value: Any) -> Any:
+    # `dataclasses.asdict` deep-copies every leaf, which takes seconds on a large table.
+    if type(value) is tuple:
+        return [_plain(item) for item in value]
+    if hasattr(value, "__dataclass_fields__"):
+        return {key: _plain(item) for key, item in vars(value).items()}
+    return value

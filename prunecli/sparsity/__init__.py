@@ -1,0 +1,1 @@
+"""Which tensors qualify, their masks, and applying them. Needs NumPy only."""

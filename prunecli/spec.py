@@ -1,0 +1,170 @@
+"""The settings of every command, as the spec file and the flags give them.
+
+These are plain dataclasses, so a run without a spec file never pays for importing YAML and pydantic.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from prunecli.errors import InputError, suggestion
+from prunecli.pattern import MaskFunction, require_structured
+from prunecli.usercode import is_code_reference
+
+DEFAULT_FILE = "prunecli.yaml"
+PathLike = str | os.PathLike[str]
+# Field metadata: what in a spec file is relative to that file, and what may be one value or a list.
+_PATH, _CODE, _LIST = {"path": True}, {"code": True}, {"list": True}
+
+
+class SettingError(InputError):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key} {problem}")
+        self.key = key
+
+
+@dataclass(frozen=True)
+class Section:
+    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid"}
+
+    checkpoint: str | None = field(default=None, metadata=_PATH)
+    key: str | None = None
+    seed: int | None = None
+
+    def validate(self) -> None:
+        if self.seed is not None and not 0 <= self.seed < 1 << 63:
+            raise SettingError("seed", f"is {self.seed}. Use a whole number from 0 up.")
+
+
+@dataclass(frozen=True)
+class Selection(Section):
+    """Which tensors count as prunable, and along which axis."""
+
+    include: tuple[str, ...] = field(default=(), metadata=_LIST)
+    exclude: tuple[str, ...] = field(default=(), metadata=_LIST)
+    parameters: tuple[str, ...] = field(default=(), metadata=_LIST)
+    axes: Mapping[str, int] = field(default_factory=dict)
+    input_multiple: int | None = None
+    output_multiple: int | None = None
+
+    def validate(self) -> None:
+        super().validate()
+        for key in ("input_multiple", "output_multiple"):
+            if getattr(self, key) is not None and getattr(self, key) < 1:
+                raise SettingError(key, f"is {getattr(self, key)}. Use 1 or more; 1 allows any size.")
+
+
+@dataclass(frozen=True)
+class SparsifySpec(Selection):
+    output: str | None = field(default=None, metadata=_PATH)
+    pattern: str | MaskFunction = field(default="m4n2_1d", metadata=_CODE)
+    patterns: Mapping[str, str | float] = field(default_factory=dict, metadata=_CODE)
+    density: float | None = None
+    scope: str | None = None
+    importance: str = "magnitude"
+    keep_removed: bool = False
+    remask: bool = False
+
+    def validate(self) -> None:
+        super().validate()
+        require_share("density", self.density)
+        require_choice("scope", self.scope, ("layer", "global"))
+        require_choice("importance", self.importance, ("magnitude", "random"))
+        _require_pattern("pattern", self.pattern)
+        for choice in self.patterns.values():
+            if (share := as_share(choice)) is None:
+                _require_pattern("patterns", choice)
+            require_share("patterns", share)
+
+
+@dataclass(frozen=True)
+class ReportSpec(Selection):
+    check: str | None = None
+    max_density: float | None = None
+
+    def validate(self) -> None:
+        super().validate()
+        require_share("max_density", self.max_density)
+        if self.check is not None:
+            try:
+                require_structured(self.check, "; --max-density checks unstructured sparsity")
+            except InputError as error:
+                raise SettingError("check", f"is wrong: {error}") from None
+
+
+@dataclass(frozen=True)
+class RestoreSpec(Section):
+    output: str | None = field(default=None, metadata=_PATH)
+    removed: str | None = field(default=None, metadata=_PATH)
+
+
+@dataclass(frozen=True)
+class Spec(Section):
+    sparsify: SparsifySpec = field(default_factory=SparsifySpec)
+    report: ReportSpec = field(default_factory=ReportSpec)
+    restore: RestoreSpec = field(default_factory=RestoreSpec)
+
+
+S = TypeVar("S", bound=Section)
+
+
+def load_spec(config: PathLike | None, no_config: bool) -> tuple[Spec, str | None]:
+    """The spec to use and the name of its file, if there is one."""
+    if config is not None and no_config:
+        raise InputError("--config and --no-config contradict each other. Give one of them.")
+    if config is None and (no_config or not Path(DEFAULT_FILE).exists()):
+        return Spec(), None
+    from prunecli.spec_file import read_spec
+
+    path = Path(config or DEFAULT_FILE)
+    return read_spec(path), str(path)
+
+
+def inherit(section: S, parent: Section, shared: type[Section]) -> S:
+    """Take from `parent` each setting of the class `shared` that `section` leaves unset."""
+    unset = shared()
+    names = [item.name for item in fields(shared) if getattr(section, item.name) == getattr(unset, item.name)]
+    return replace(section, **{name: getattr(parent, name) for name in names})
+
+
+def override(section: S, **flags: Any) -> S:
+    """A flag that was given replaces the spec's value."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    for item in fields(section):
+        value = given.get(item.name)
+        if value is not None and item.metadata.get("list"):
+            given[item.name] = (value,) if isinstance(value, str) else tuple(value)
+        elif value is not None and item.metadata.get("path"):
+            given[item.name] = os.fspath(value)
+    section = replace(section, **given)
+    section.validate()
+    return section
+
+
+def as_share(choice: object) -> float | None:
+    """A per-layer pattern may be a bare number: that density, unstructured."""
+    try:
+        return float(choice) if isinstance(choice, str | float | int) else None
+    except ValueError:
+        return None
+
+
+def require_share(key: str, value: float | None) -> None:
+    if value is not None and not 0 < value <= 1:
+        raise SettingError(key, f"is {value:g}. It is the share kept: above 0 and at most 1, such as 0.3.")
+
+
+def require_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
+    if value is not None and value not in choices:
+        hint = suggestion(str(value), choices)
+        raise SettingError(key, f"is '{value}'. Use {' or '.join(choices)}.{hint}")
+
+
+def _require_pattern(key: str, choice: str | float | Callable[..., Any]) -> None:
+    if isinstance(choice, str) and choice.strip().lower() != "unstructured" and not is_code_reference(choice):
+        try:
+            require_structured(choice, ", unstructured, or file.py:function")
+        except InputError as error:
+            raise SettingError(key, f"is wrong: {error}") from None
