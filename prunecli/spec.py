@@ -1,6 +1,6 @@
 """The settings of every command, as the spec file and the flags give them.
 
-These are plain dataclasses, so a run without a spec file never pays for importing YAML and pydantic.
+These are plain dataclasses, so a run without a spec file never pays for building a validator.
 """
 
 import os

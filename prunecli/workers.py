@@ -12,7 +12,7 @@ import numpy as np
 T = TypeVar("T")
 
 # Each thread holds a few pieces in memory, and the GIL leaves little to gain beyond this.
-_MAX_THREADS = 6
+_MAX_THREADS = 4
 # Smaller tasks are mostly Python: two threads would only pass the GIL back and forth.
 _SMALL_TASK_BYTES = 96 << 10
 

@@ -10,7 +10,7 @@ from prunecli.workers import Task
 
 T = TypeVar("T")
 
-PIECE_BYTES = 512 << 10
+PIECE_BYTES = 1 << 20
 _TASK_BYTES = 4 << 20
 
 

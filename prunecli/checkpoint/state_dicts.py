@@ -3,8 +3,9 @@
 import pickle
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from prunecli.checkpoint.media import Storage
@@ -15,7 +16,7 @@ from prunecli.checkpoint.tensor import Tensor
 from prunecli.checkpoint.torch_pickle import StorageId, storage_id, tensor_of
 from prunecli.errors import InputError
 
-_MAX_STEPS = 12_000_000
+_MAX_STEPS = 1_500_000
 _TRAINING_STATE = re.compile(
     r"(\w*_)?(optim(izer)?s?(_?\d+|_state\w*|_[dg])?|exp_avg(_sq)?|momentum(_buffers?)?|opt_state\w*)"
     r"|moments|grad(ient)?s|masks|fisher",
@@ -59,7 +60,7 @@ def find_contents(root: Any, find_storage: Callable[[StorageId], Storage]) -> Co
 
     def fields(value: Any) -> dict[str, Any]:
         pairs = _fields(value)
-        spend(8 * len(pairs))
+        spend(len(pairs))
         return {key: item for key, item in pairs if type(key) is str}
 
     reader = ObjectReader(fields, _classes, as_tensor, _members)
@@ -85,9 +86,8 @@ def find_contents(root: Any, find_storage: Callable[[StorageId], Storage]) -> Co
             place = None if state_dict.modules else place
         elif place and place.endswith("shadow_params") and type(value) is list:
             unnamed.append((place, [item for item in map(as_tensor, value) if isinstance(item, Tensor)]))
-        children = _children(value, None if tensor is not None else place)
-        spend(len(children))
-        for child in children:
+        for child in _children(value, None if tensor is not None else place):
+            spend(1)
             (hidden if child[1] is None else pending).append(child)
     contents.has_extras = [state_dict.place for state_dict in contents.state_dicts] != [""]
     contents.state_dicts += [copy for place, shadow in unnamed if (copy := _named(place, shadow, contents))]
@@ -150,19 +150,24 @@ def _state_dict(value: Any, place: str, reader: ObjectReader) -> StateDict | Non
     return StateDict(place, tensors, {key: str(kind) for key, kind in others.items()})
 
 
-def _children(value: Any, place: str | None) -> list[tuple[Any, str | None]]:
-    named: list[tuple[Any, Any]] = []
-    unnamed: list[tuple[Any, str | None]] = []
+def _children(value: Any, place: str | None) -> Iterator[tuple[Any, str | None]]:
+    named: Iterable[tuple[Any, Any]] = ()
     if type(value) in (list, tuple):
-        named = [(index, item) for index, item in enumerate(value) if type(item) in (Node, list, tuple)]
+        named = enumerate(value)
     elif type(value) is Node and value.opcode != pickle.BINPERSID:
-        named = [*pairs_of(value), *enumerate(value.items)]
-        unnamed = [(value.state, place), (value.operands[1] if len(value.operands) > 1 else None, place)]
-        unnamed += [(key, None) for key in value.pairs[::2]]
-        if any(type(key) is str and key == "param_groups" for key, _ in named):
+        keys = value.pairs[::2]
+        if any(type(key) is str and key == "param_groups" for key in keys):
             place = None
-    children = unnamed + [(item, _extend(place, key)) for key, item in named]
-    return [child for child in children if type(child[0]) in (Node, list, tuple)]
+        yield from ((part, place) for part in (value.state, *value.operands[1:2]) if _may_hold_tensors(part))
+        yield from ((key, None) for key in keys if _may_hold_tensors(key))
+        named = chain(pairs_of(value), enumerate(value.items))
+    yield from ((item, _extend(place, key)) for key, item in named if _may_hold_tensors(item))
+
+
+def _may_hold_tensors(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return len(value) > 8 or any(type(item) in (Node, list, tuple) for item in value)
+    return type(value) is Node
 
 
 def _extend(place: str | None, key: Any) -> str | None:

@@ -1,5 +1,6 @@
 """The command line: flags go to one job, and its report is printed."""
 
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -22,5 +23,9 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     # A CI runner cancels with SIGTERM; unwinding like Ctrl-C removes the partial output.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    sys.exit(run(sys.argv[1:]))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A checkpoint's table is many small objects that all live to the end; collecting often only rescans them.
+    gc.set_threshold(200_000, 20, 20)
+    exit_code = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(exit_code)

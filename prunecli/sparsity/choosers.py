@@ -21,7 +21,7 @@ from prunecli.sparsity.unstructured import Scored, keep_share, pooled_masks
 from prunecli.usercode import blame
 
 # The 2-D kernels work on copies in 64 bits, so they take fewer elements at once.
-_PIECE_ELEMENTS_2D = 1 << 17
+_PIECE_ELEMENTS_2D = 1 << 16
 
 
 class Chooser(NamedTuple):

@@ -52,7 +52,9 @@ class _Evidence:
 def classify(state_dict: StateDict, weights: Sequence[Weight]) -> Iterator[Kind]:
     shapes = {weight.layer_key: weight.values.shape for weight in weights}
     tables: set[Shape] = {
-        shape for key, shape in shapes.items() if len(shape) == 2 and _EMBEDDING.fullmatch(_layer_name(key))
+        shape
+        for key, shape in shapes.items()
+        if len(shape) == 2 and _EMBEDDING.fullmatch(_layer_name(key)) and key[:-6] + "bias" not in shapes
     }
     if type(size := state_dict.config.get("vocab_size")) is int:
         tables |= {shape for shape in shapes.values() if shape[:1] == (size,)}
@@ -109,7 +111,7 @@ def _kind(key: str, weight: Weight, evidence: _Evidence) -> Kind:
         kind = kind._replace(types=(*kind.types, *module.classes))
     if kind.dense_because or len(shape) > 2:
         return kind
-    is_outside_blocks = not re.search(r"(^|\.)\d+\.", path)
+    is_outside_blocks = not re.search(r"(^|\.)\d+\.|att(n|ention)|mlp", path)
     if _HEAD.fullmatch(name) or (
         shape in evidence.vocabularies and is_outside_blocks and _MAYBE_HEAD.fullmatch(name)
     ):

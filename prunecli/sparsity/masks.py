@@ -1,7 +1,7 @@
 """N:M masks. Scores are contiguous unsigned integers; among equal scores the earlier element wins."""
 
 from functools import lru_cache
-from itertools import combinations, product
+from itertools import combinations, combinations_with_replacement, product
 from math import prod
 
 import numpy as np
@@ -9,9 +9,15 @@ import numpy as np
 from prunecli.checkpoint.dtypes import Array
 
 _MAX_COMPARED_GROUP = 32  # beyond this, sorting each group is cheaper than comparing all its pairs
-_PAIRS = tuple(combinations(range(4), 2))
+_SAME_GROUP = np.array([[0x010101], [0x0101], [0x01]], np.uint32)
+# Multiplying by these adds a comparison to its own byte and takes it from the byte 1, 2 or 3 further on.
+_WIN_AND_LOSS = np.array([[(1 - 256**distance) % 2**32] for distance in (1, 2, 3)], np.uint32)
+# The six ways to keep two of a row; way 5 - i keeps what way i drops.
+_PAIRS = np.array(list(combinations(range(4), 2)))
 _ROW_MASKS = np.array([[column in pair for column in range(4)] for pair in _PAIRS])
-_CHOICE_BITS = 3  # enough to name one of the six pairs
+# The 21 ways for two rows, regardless of order. The first three load every column once, so they are one class.
+_HALVES = np.array(sorted(combinations_with_replacement(range(6), 2), key=lambda ways: sum(ways) != 5)).T
+_CHOICE_SHIFTS = np.array([9, 6, 3, 0])  # three bits a row name its way
 
 
 def keep_n_of_m(scores: Array, axis: int, n: int, m: int) -> Array:
@@ -26,6 +32,8 @@ def keep_n_of_m(scores: Array, axis: int, n: int, m: int) -> Array:
         np.put_along_axis(keep, np.argsort(~groups, axis=1, kind="stable")[:, :n], True, axis=1)
         return keep.reshape(scores.shape)
     flat = scores.reshape(-1)
+    if m == 4 and stride == 1:
+        return (_wins_in_adjacent_fours(flat) >= m - n).reshape(scores.shape)
     position = positions(flat.size, stride, m)
     wins = position.copy()  # as if it beat all before it; each comparison corrects that
     for distance in range(1, m):
@@ -35,6 +43,21 @@ def keep_n_of_m(scores: Array, axis: int, n: int, m: int) -> Array:
         wins[:-shift] += beats
         wins[shift:] -= beats
     return (wins >= m - n).reshape(scores.shape)
+
+
+def _wins_in_adjacent_fours(flat: Array) -> Array:
+    """The same count in half the time for the commonest layout, where a group's four bytes are one word."""
+    beats = np.empty((3, flat.size), bool)
+    for distance in (1, 2, 3):
+        np.greater_equal(flat[:-distance], flat[distance:], out=beats[distance - 1, :-distance])
+    words = beats.view("<u4")
+    words &= _SAME_GROUP
+    words *= _WIN_AND_LOSS
+    wins: Array = words[0]
+    wins += words[1]
+    wins += words[2]
+    wins += 0x03020100
+    return wins.view(np.uint8)
 
 
 def positions(size: int, stride: int, m: int) -> Array:
@@ -58,37 +81,19 @@ def keep_best_2d(magnitudes: Array, axes: tuple[int, int]) -> Array:
     _, exponent = np.frexp(blocks.max(axis=(0, 1)))
     weights = np.ceil(np.ldexp(blocks.astype(np.float64), 47 - exponent)).astype(np.int64)
     weights[(weights == 0) & (blocks != 0)] = 1
-    weights <<= 4 * _CHOICE_BITS
-    rows = [
-        [
-            weights[row, a] + weights[row, b] + ((5 - choice) << _CHOICE_BITS * (3 - row))
-            for choice, (a, b) in enumerate(_PAIRS)
-        ]
-        for row in range(4)
-    ]
-    best = np.zeros(blocks.shape[-1], np.int64)
-    for load, choices in _column_loads().items():
-        top = _best_sum(rows[0], rows[1], choices)
-        top += _best_sum(rows[2], rows[3], _column_loads()[tuple(2 - count for count in load)])
-        np.maximum(best, top, out=best)
-    keep = np.stack([_ROW_MASKS.T[:, 5 - (best >> _CHOICE_BITS * (3 - row) & 7)] for row in range(4)])
-    return _from_blocks(keep, magnitudes.shape, axes)
+    weights <<= 12
+    rows = weights[:, _PAIRS[:, 0]] + weights[:, _PAIRS[:, 1]]
+    rows += ((5 - np.arange(6)) << _CHOICE_SHIFTS[:, None])[..., None]
+    totals = _best_by_load(rows[0], rows[1], _HALVES) + _best_by_load(rows[2], rows[3], 5 - _HALVES)
+    ways = 5 - (totals.max(axis=0) >> _CHOICE_SHIFTS[:, None] & 7)
+    return _from_blocks(_ROW_MASKS.T.take(ways, axis=1).swapaxes(0, 1), magnitudes.shape, axes)
 
 
-@lru_cache(maxsize=1)
-def _column_loads() -> dict[tuple[int, ...], list[tuple[int, int]]]:
-    loads: dict[tuple[int, ...], list[tuple[int, int]]] = {}
-    for first, second in product(range(6), repeat=2):
-        load = tuple((column in _PAIRS[first]) + (column in _PAIRS[second]) for column in range(4))
-        loads.setdefault(load, []).append((first, second))
-    return loads
-
-
-def _best_sum(upper: list[Array], lower: list[Array], choices: list[tuple[int, int]]) -> Array:
-    best: Array = upper[choices[0][0]] + lower[choices[0][1]]
-    for first, second in choices[1:]:
-        np.maximum(best, upper[first] + lower[second], out=best)
-    return best
+def _best_by_load(upper: Array, lower: Array, halves: Array) -> Array:
+    first, second = halves
+    best: Array = np.maximum(upper[first] + lower[second], upper[second] + lower[first])
+    best[2] = best[:3].max(axis=0)
+    return best[2:]
 
 
 def keep_greedy_2d(scores: Array, axes: tuple[int, int]) -> Array:

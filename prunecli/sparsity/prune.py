@@ -63,7 +63,8 @@ def _prune_piece(
     keep = chooser.keep(magnitudes, box)
     # Where there is a mask, it does the pruning and the original values stay, as torch has it.
     spared = True if "mask" in companions else keep if emptied is None else keep | slices_of(emptied, box)
-    values.emit(bits, bits * spared, box)
+    masked = bits * spared
+    values.emit(bits, masked, box)
 
     counts: dict[Role, int] = {}
     for role, outlet in companions.items():
@@ -77,7 +78,7 @@ def _prune_piece(
     has_zeros = magnitudes.min() == 0
     nonzero_before = int(np.count_nonzero(magnitudes != 0)) if has_zeros else magnitudes.size
     magnitude_before = dtypes.magnitude_sum(magnitudes, weight.dtype)
-    magnitudes *= keep
+    magnitudes = magnitudes * keep if companions else dtypes.magnitudes(masked, weight.dtype)
     nonzero = int(np.count_nonzero(magnitudes != 0 if has_zeros else keep))
     return Tally(
         nonzero_before, nonzero, magnitude_before, dtypes.magnitude_sum(magnitudes, weight.dtype), counts
