@@ -6,16 +6,20 @@ from typing import TYPE_CHECKING, Any
 from prunecli.errors import InputError, PruneError
 
 if TYPE_CHECKING:
+    from prunecli.jobs.load import load
     from prunecli.jobs.report import report
     from prunecli.jobs.restore import restore
+    from prunecli.jobs.slim import slim
     from prunecli.jobs.sparsify import sparsify
     from prunecli.reporting.report import Report
 
-__all__ = ["InputError", "PruneError", "Report", "report", "restore", "sparsify"]
+__all__ = ["InputError", "PruneError", "Report", "load", "report", "restore", "slim", "sparsify"]
 
 # Imported on first use, so that `--help` does not wait for NumPy.
 _HOMES = {
     "Report": "reporting.report",
+    "load": "jobs.load",
+    "slim": "jobs.slim",
     "report": "jobs.report",
     "restore": "jobs.restore",
     "sparsify": "jobs.sparsify",

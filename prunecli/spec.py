@@ -4,16 +4,19 @@ These are plain dataclasses, so a run without a spec file never pays for buildin
 """
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from math import prod
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from prunecli.errors import InputError, suggestion
 from prunecli.pattern import MaskFunction, require_structured
 from prunecli.usercode import is_code_reference
 
 DEFAULT_FILE = "prunecli.yaml"
+SLIM_TARGETS = ("keep", "macs", "params", "cfg")
 PathLike = str | os.PathLike[str]
 # Field metadata: what in a spec file is relative to that file, and what may be one value or a list.
 _PATH, _CODE, _LIST = {"path": True}, {"code": True}, {"list": True}
@@ -26,9 +29,13 @@ class SettingError(InputError):
 
 
 @dataclass(frozen=True)
-class Section:
-    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid"}
+class Settings:
+    def validate(self) -> None:
+        """Raise a SettingError for a value that has the right type but makes no sense."""
 
+
+@dataclass(frozen=True)
+class Section(Settings):
     checkpoint: str | None = field(default=None, metadata=_PATH)
     key: str | None = None
     seed: int | None = None
@@ -101,13 +108,64 @@ class RestoreSpec(Section):
 
 
 @dataclass(frozen=True)
+class SlimSpec(Section):
+    output: str | None = field(default=None, metadata=_PATH)
+    keep: float | None = None
+    macs: float | None = None
+    params: float | None = None
+    cfg: Any = None
+    layers: Mapping[str, float] = field(default_factory=dict)
+    importance: str | Callable[..., Any] | None = field(default=None, metadata=_CODE)
+    scope: str | None = None
+    round_to: int | None = None
+    include: tuple[str, ...] = field(default=(), metadata=_LIST)
+    exclude: tuple[str, ...] = field(default=(), metadata=_LIST)
+
+    def validate(self) -> None:
+        super().validate()
+        first, *others = [key for key in SLIM_TARGETS if getattr(self, key) is not None] or ["keep"]
+        if others:
+            raise SettingError(others[0], f"and {first} are both targets. Give one of them.")
+        for key in SLIM_TARGETS[:3]:
+            require_share(key, getattr(self, key))
+        for share in self.layers.values():
+            require_share("layers", share)
+        require_choice("scope", self.scope, ("global", "layer"))
+        if isinstance(self.importance, str) and not is_code_reference(self.importance):
+            require_choice(
+                "importance", self.importance, ("bn", "l2", "l1", "ln", "random", "file.py:function")
+            )
+        if self.round_to is not None and self.round_to < 1:
+            raise SettingError("round_to", f"is {self.round_to}. Use 1 or more; 1 turns rounding off.")
+        if self.cfg is not None:
+            cfg_list(self.cfg)
+
+
+@dataclass(frozen=True)
+class ModelSpec(Settings):
+    ref: str | Callable[..., Any] | None = field(default=None, metadata=_CODE)
+    args: Mapping[str, Any] = field(default_factory=dict)
+    input_shape: Any = None
+    example_inputs: Any = field(default=None, metadata=_CODE)
+    trust_pickle: bool = False
+    device: str | None = None
+    dtype: str | None = None
+
+    def validate(self) -> None:
+        shapes_of(self.input_shape)
+        require_choice("dtype", self.dtype, ("float32", "bfloat16", "float16", "float64"))
+
+
+@dataclass(frozen=True)
 class Spec(Section):
+    model: ModelSpec = field(default_factory=ModelSpec)
+    slim: SlimSpec = field(default_factory=SlimSpec)
     sparsify: SparsifySpec = field(default_factory=SparsifySpec)
     report: ReportSpec = field(default_factory=ReportSpec)
     restore: RestoreSpec = field(default_factory=RestoreSpec)
 
 
-S = TypeVar("S", bound=Section)
+S = TypeVar("S", bound=Settings)
 
 
 def load_spec(config: PathLike | None, no_config: bool) -> tuple[Spec, str | None]:
@@ -122,7 +180,7 @@ def load_spec(config: PathLike | None, no_config: bool) -> tuple[Spec, str | Non
     return read_spec(path), str(path)
 
 
-def inherit(section: S, parent: Section, shared: type[Section]) -> S:
+def inherit(section: S, parent: Settings, shared: type[Settings]) -> S:
     """Take from `parent` each setting of the class `shared` that `section` leaves unset."""
     unset = shared()
     names = [item.name for item in fields(shared) if getattr(section, item.name) == getattr(unset, item.name)]
@@ -143,6 +201,38 @@ def override(section: S, **flags: Any) -> S:
     return section
 
 
+def shapes_of(value: Any) -> list[tuple[int, ...]]:
+    """One shape or several, each as `1,3,224,224` or as a list."""
+    if value is None:
+        return []
+    is_several = isinstance(value, list | tuple) and all(
+        isinstance(item, list | tuple) or re.search(r"\d\D+\d", str(item)) for item in value
+    )
+    shapes = []
+    for shape in value if is_several else [value]:
+        sizes = _entries(shape, separators=",x ")
+        if not sizes or not all(type(size) is int and size > 0 for size in sizes) or prod(sizes) > 1 << 31:
+            raise SettingError(
+                "input_shape", f"is {shape!r:.60}. Give the sizes with the batch, as in 1,3,224,224."
+            )
+        shapes.append(tuple(sizes))
+    return shapes
+
+
+def cfg_list(value: Any) -> list[int | str]:
+    entries = _entries(value, separators=", ")
+    if not entries or not all(entry in ("A", "M") or (type(entry) is int and entry > 0) for entry in entries):
+        raise SettingError("cfg", f"is {value!r:.60}. Give widths, with A or M for pools, as in 4,A,11,A.")
+    return entries
+
+
+def _entries(value: Any, separators: str) -> list[Any]:
+    items = value if isinstance(value, list | tuple) else re.findall(f"[^][()'\"{separators}]+", str(value))
+    return [
+        int(item) if isinstance(item, str) and re.fullmatch("[0-9]{1,12}", item) else item for item in items
+    ]
+
+
 def as_share(choice: object) -> float | None:
     """A per-layer pattern may be a bare number: that density, unstructured."""
     try:
@@ -159,7 +249,7 @@ def require_share(key: str, value: float | None) -> None:
 def require_choice(key: str, value: object, choices: tuple[str, ...]) -> None:
     if value is not None and value not in choices:
         hint = suggestion(str(value), choices)
-        raise SettingError(key, f"is '{value}'. Use {' or '.join(choices)}.{hint}")
+        raise SettingError(key, f"is '{value}'. Use {', '.join(choices[:-1])} or {choices[-1]}.{hint}")
 
 
 def _require_pattern(key: str, choice: str | float | Callable[..., Any]) -> None:

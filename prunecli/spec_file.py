@@ -1,6 +1,7 @@
 """Reading a YAML spec, with errors that name the line and the key."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from prunecli.usercode import is_code_reference
 
 _MAX_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 20, 100_000, 32
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_ARGUMENTS = ("model", "args")
 Place = tuple[str | int, ...]
 
 
@@ -76,7 +78,7 @@ def _plain(node: yaml.Node | None, place: Place, document: _Document) -> Any:
     if node is None or node.tag == _NULL:
         return None
     if isinstance(node, yaml.ScalarNode):
-        return node.value
+        return _typed(node.value) if place[:2] == _ARGUMENTS and node.style is None else node.value
     if isinstance(node, yaml.SequenceNode):
         return [_plain(item, (*place, index), document) for index, item in enumerate(node.value)]
     merged: dict[str, Any] = {}
@@ -94,6 +96,26 @@ def _plain(node: yaml.Node | None, place: Place, document: _Document) -> Any:
         else:
             own[key.value] = content
     return merged | own
+
+
+def _typed(text: str) -> Any:
+    """A model's arguments have no declared types, so an unquoted value is whatever it looks like."""
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """`KEY=VALUE` from the command line. The value is YAML, and a list needs no brackets."""
+    key, equals, value = text.partition("=")
+    listed = f"[{value.strip('()')}]" if "," in value and value[0] not in "[{'\"" else value
+    with suppress(yaml.YAMLError, RecursionError):
+        if key and equals:
+            return key, _plain(
+                yaml.compose(listed, yaml.SafeLoader), _ARGUMENTS, _Document(Path("--model-arg"))
+            )
+    raise InputError(f"--model-arg '{text}' is not KEY=VALUE. Write it as classes=10 or cfg=32,M,64.")
 
 
 def _known_keys(settings: dict[str, Any], defaults: Any, place: Place, document: _Document) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def blame(action: str) -> Iterator[None]:
 
 def _import_module(name: str) -> ModuleType:
     # A console script lacks the working directory on its path, which `python -m` would have.
-    with _importable(Path.cwd()):
+    with importable(Path.cwd()):
         return importlib.import_module(name)
 
 
@@ -65,7 +65,7 @@ def _import_file(path: Path) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
-        with _importable(path.parent):
+        with importable(path.parent):
             spec.loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
@@ -74,7 +74,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 @contextmanager
-def _importable(folder: Path) -> Iterator[None]:
+def importable(folder: Path) -> Iterator[None]:
     sys.path.insert(0, str(folder))
     try:
         yield

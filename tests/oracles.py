@@ -1,5 +1,6 @@
 """Slow, obvious versions of what prunecli does, and the small models that the tests share."""
 
+import runpy
 import subprocess
 import sys
 from itertools import combinations, product
@@ -98,3 +99,21 @@ def measured_run(*arguments):
     )
     code, peak = map(int, result.stdout.split())
     return code, peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+SIGNAL_NET = f"{ROOT}/configs/signals.py:SignalNet"
+SignalNet = runpy.run_path(f"{ROOT}/configs/signals.py")["SignalNet"]
+
+
+def randomised(model):
+    """Distinct scales, shifts and statistics, as training leaves them."""
+    for layer in model.modules():
+        if "Norm" in type(layer).__name__:
+            for name, tensor in layer.state_dict().items():
+                if tensor.is_floating_point():
+                    tensor.uniform_(0.5, 1.5) if name in ("weight", "running_var") else tensor.normal_(0, 0.5)
+    return model.eval()
+
+
+def parameter_count(model):
+    return sum(parameter.numel() for parameter in model.parameters())

@@ -8,6 +8,8 @@ LAYERS = [
     "cli",
     "__init__",
     "jobs",
+    "channels",
+    "models",
     "reporting",
     "sparsity",
     "checkpoint",

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torchvision
-from oracles import ROOT, Net, save
+from oracles import ROOT, Net, SignalNet, save
 from torchvision.models.resnet import BasicBlock
 
 MAKERS = {
     "model.pt": lambda: Net().state_dict(),
+    "signals.pt": lambda: SignalNet().state_dict(),
     "resnet.pt": lambda: torchvision.models.ResNet(BasicBlock, [1, 1, 1, 1]).state_dict(),
 }
 
@@ -19,9 +20,13 @@ MAKERS = {
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_example_spec(cli, path):
     shutil.copytree(ROOT / "configs", "configs")
-    commands = [shlex.split(line) for line in re.findall(r"^#   prunecli (.*)$", path.read_text(), re.MULTILINE)]
+    commands = [
+        shlex.split(line) for line in re.findall(r"^#   prunecli (.*)$", path.read_text(), re.MULTILINE)
+    ]
     for name in MAKERS.keys() & set(commands[0]):
         save(MAKERS[name](), name)
     reports = [cli.json(*command) for command in commands]
     assert all(Path(report["output"]).exists() for report in reports if report["output"])
-    assert reports[-1]["checks"] or reports[-1]["totals"] != reports[-1]["before"]
+    assert any(
+        report["before"] and report["totals"]["nonzero"] < report["before"]["nonzero"] for report in reports
+    )

@@ -102,7 +102,10 @@ def start_draft(
     for side_file in checkpoint.side_files:
         copy = path / side_file.relative_to(checkpoint.path)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(side_file, copy)
+        if side_file in checkpoint.side_texts:
+            copy.write_text(checkpoint.side_texts[side_file])
+        else:
+            shutil.copyfile(side_file, copy)
 
     def finish(manifest: Manifest | None) -> None:
         for index, layout in enumerate(layouts):

@@ -29,10 +29,14 @@ def holds_weights(name: str) -> bool:
     return bool(is_named_so) and not is_training_state(name.partition(".")[0])
 
 
+def is_index(path: Path) -> bool:
+    return _INDEX.fullmatch(path.name) is not None
+
+
 def read_folder(source: str, folder: Path, resources: ExitStack) -> Checkpoint:
     """Every set of weights in it is a state dict, so that no loader finds a dense copy in the output."""
     paths, left_out = _list_files(folder)
-    sets = {path: _shards(path) for path in paths if _INDEX.fullmatch(path.name)}
+    sets = {path: _shards(path) for path in paths if is_index(path)}
     indexed = {shard for shards in sets.values() for shard in shards}
     for path in paths:
         if holds_weights(path.name) and path not in indexed and path not in sets:

@@ -10,9 +10,9 @@ from torch import nn
 
 from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.media import Storage, in_memory
-from prunecli.checkpoint.modules import ObjectReader, flatten_module
-from prunecli.checkpoint.table import Checkpoint
-from prunecli.checkpoint.tensor import Tensor
+from prunecli.checkpoint.modules import ObjectReader, flatten_module, module_info
+from prunecli.checkpoint.table import Checkpoint, ModuleInfo
+from prunecli.checkpoint.tensor import Tensor, contiguous
 from prunecli.errors import InputError
 
 
@@ -47,6 +47,10 @@ def read_module(module: nn.Module) -> Checkpoint:
     return Checkpoint(f"<{type(module).__name__}>", (replace(state_dict, config=config),))
 
 
+def describe_module(module: nn.Module) -> ModuleInfo:
+    return module_info(module, vars(module), _classes(module))
+
+
 def write_module(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Copy new values into the module's own tensors, which keeps ties and optimizers' references."""
     with torch.no_grad():
@@ -61,6 +65,14 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
     if not tensor.numel:
         return torch.empty(tensor.shape, dtype=dtype)
     return torch.from_numpy(tensor.read().reshape(-1).view(np.uint8)).view(dtype).reshape(tensor.shape)
+
+
+def from_torch(tensor: torch.Tensor) -> Tensor:
+    """A lazy tensor over the same memory, if that is contiguous and on the CPU."""
+    raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return contiguous(
+        in_memory(raw), dtypes.BY_NAME[str(tensor.dtype).removeprefix("torch.")], tuple(tensor.shape)
+    )
 
 
 def _fields(value: Any) -> Mapping[str, Any]:

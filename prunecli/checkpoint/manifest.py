@@ -23,13 +23,17 @@ class Manifest:
     tensors: Mapping[str, Pruned] = field(default_factory=dict)
     removed_kept: bool = False  # whether the last run wrote the removed values beside the checkpoint
     spec: Mapping[str, Any] = field(default_factory=dict)
+    model: Mapping[str, Any] = field(default_factory=dict)  # a registered architecture and its input
+    slimmed: Mapping[str, Any] = field(default_factory=dict)  # the shapes of the tensors that lost channels
+    groups: Mapping[str, int] = field(default_factory=dict)  # of the convolutions that lost some
 
     def without_prefix(self, prefix: str) -> "Manifest":
         """For a file that holds only the state dict whose tensors have this prefix."""
-        tensors = {
-            name[len(prefix) :]: entry for name, entry in self.tensors.items() if name.startswith(prefix)
-        }
-        return replace(self, tensors=tensors)
+
+        def bare(entries: Mapping[str, Any]) -> dict[str, Any]:
+            return {name[len(prefix) :]: entry for name, entry in entries.items() if name.startswith(prefix)}
+
+        return replace(self, tensors=bare(self.tensors), slimmed=bare(self.slimmed))
 
     def dumps(self) -> str:
         tensors = {name: pruned._asdict() for name, pruned in self.tensors.items()}
@@ -50,7 +54,12 @@ def loads(text: str | None, source: str) -> Manifest | None:
             )
         case {"version": 1, "tensors": dict(entries), "spec": dict(spec)}:
             tensors = {name: pruned for name, entry in entries.items() if (pruned := _pruned(entry))}
-            return Manifest(tensors, document.get("removed_kept") is True, spec)
+            model, slimmed, groups = (
+                value if type(value := document.get(key)) is dict else {}
+                for key in ("model", "slimmed", "groups")
+            )
+            groups = {path: count for path, count in groups.items() if type(count) is int}
+            return Manifest(tensors, document.get("removed_kept") is True, spec, model, slimmed, groups)
     return None
 
 

@@ -22,6 +22,11 @@ class ObjectReader:
     members: Callable[[Any], list[Any]]  # of a set
 
 
+def module_info(module: Any, fields: Mapping[str, Any], classes: tuple[str, ...]) -> ModuleInfo:
+    attributes = {name: value if type(value) in (int, bool) else None for name, value in fields.items()}
+    return ModuleInfo(classes, attributes, module)
+
+
 def flatten_module(root: Any, place: str, reader: ObjectReader) -> StateDict:
     found: dict[str, Tensor | str | None] = {}
     modules: dict[str, ModuleInfo] = {}
@@ -35,8 +40,7 @@ def flatten_module(root: Any, place: str, reader: ObjectReader) -> StateDict:
             raise InputError(
                 f"its modules exceed {MAX_ENTRIES:,} entries or {MAX_NAME_LENGTH} characters a name"
             )
-        scalars = {name: value for name, value in fields.items() if type(value) in (int, bool)}
-        modules[path] = ModuleInfo(reader.classes(module), dict.fromkeys(fields) | scalars)
+        modules[path] = module_info(module, fields, reader.classes(module))
         if "_modules" in fields:
             own = {**reader.fields(fields.get("_parameters")), **reader.fields(fields.get("_buffers"))}
             for name in reader.members(fields.get("_non_persistent_buffers_set")):

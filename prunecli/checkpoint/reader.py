@@ -42,7 +42,7 @@ def open_checkpoint(source: Source, key: str | None, resources: ExitStack, quiet
     return replace(
         checkpoint,
         state_dicts=chosen,
-        bystanders=tuple(t for other in state_dicts if other not in chosen for t in other.tensors.values()),
+        unchosen=tuple(other for other in state_dicts if other not in chosen),
         manifest=manifest.loads(checkpoint.files[0].manifest, name),
     )
 

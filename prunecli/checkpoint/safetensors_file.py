@@ -9,7 +9,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.media import File, Storage
-from prunecli.checkpoint.table import Layout, StateDict, WeightsFile
+from prunecli.checkpoint.state_dicts import is_training_state
+from prunecli.checkpoint.table import LayOut, Layout, Revision, StateDict, WeightsFile
 from prunecli.checkpoint.tensor import Shape, Tensor, contiguous
 from prunecli.errors import DamagedError, InputError
 
@@ -76,9 +77,20 @@ def read(path: Path, file: File) -> WeightsFile:
     others = {name: "a tensor of 4- or 6-bit floats" for name in records if name not in tensors}
     saved_manifest = metadata.pop(MANIFEST_KEY, None)
     state_dicts = (StateDict("", tensors, others),) if records else ()
-    return WeightsFile(
-        path, "safetensors", state_dicts, (), False, saved_manifest, partial(lay_out, records, metadata)
-    )
+
+    def revise(revision: Revision) -> tuple[LayOut, bool]:
+        new = {
+            name: revision.tensors[tensor] for name, tensor in tensors.items() if tensor in revision.tensors
+        }
+        kept = {
+            name: Record(record.code, new[name].shape, new[name].storage) if name in new else record
+            for name, record in records.items()
+            if not any(map(is_training_state, name.split(".")))
+        }
+        return partial(lay_out, kept, metadata), len(kept) < len(records)
+
+    unchanged = partial(lay_out, records, metadata)
+    return WeightsFile(path, "safetensors", state_dicts, (), False, saved_manifest, unchanged, revise)
 
 
 def lay_out(

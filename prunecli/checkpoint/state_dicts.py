@@ -96,20 +96,21 @@ def find_contents(root: Any, find_storage: Callable[[StorageId], Storage]) -> Co
     return contents
 
 
-def storage_ids(root: Any) -> dict[str, StorageId]:
-    """Every storage that a pickle refers to, by key."""
-    found: dict[str, StorageId] = {}
+def walk(root: Any) -> Iterator[Any]:
+    """Every object that may hold a tensor, once."""
     seen: set[int] = set()
     pending = [root]
     while pending:
         value = pending.pop()
         if id(value) not in seen:
             seen.add(id(value))
-            if reference := storage_id(value):
-                found[reference.key] = reference
-            else:
-                pending.extend(child for child, _ in _children(value, None))
-    return found
+            yield value
+            pending.extend(reversed([child for child, _ in _children(value, None)]))
+
+
+def storage_ids(root: Any) -> dict[str, StorageId]:
+    """Every storage that a pickle refers to, by key."""
+    return {reference.key: reference for reference in map(storage_id, walk(root)) if reference}
 
 
 def _fields(value: Any) -> list[tuple[Any, Any]]:

@@ -1,6 +1,6 @@
 """A checkpoint as a table of lazy tensors, whatever its format."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -16,6 +16,7 @@ class ModuleInfo:
 
     classes: tuple[str, ...]
     attributes: Mapping[str, Any]
+    source: Any = None  # the module itself, or its node in a pickle
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,19 @@ class Layout:
     finish: Callable[[str | None], None]  # takes the manifest's text
 
 
+@dataclass(frozen=True)
+class Revision:
+    """Changes to a checkpoint that go beyond its tensors' bytes."""
+
+    tensors: Mapping[Tensor, Tensor]  # old to new, of the same type
+    attributes: Sequence[tuple[Any, Mapping[str, Any]]] = ()  # for the sources of pickled modules
+    cfg: tuple[int | str, ...] = ()
+    is_trained: bool = False  # which makes all optimizer state stale, whatever its shapes
+
+
+LayOut = Callable[[BinaryIO, int], Layout]  # takes the output and the room that the manifest needs
+
+
 @dataclass(frozen=True, eq=False)
 class WeightsFile:
     path: Path
@@ -46,7 +60,9 @@ class WeightsFile:
     loose: tuple[Tensor, ...]  # tensors in no state dict, such as optimizer moments
     has_extras: bool  # whether it holds anything beside one state dict
     manifest: str | None
-    lay_out: Callable[[BinaryIO, int], Layout]  # takes the output and the room that the manifest needs
+    lay_out: LayOut
+    revise: Callable[[Revision], tuple[LayOut, bool]]  # also says whether optimizer state was dropped
+    cfg: tuple[int | str, ...] = ()  # of a `{cfg, state_dict}` checkpoint
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +71,9 @@ class Checkpoint:
     state_dicts: tuple[StateDict, ...]  # those that the command works on
     path: Path | None = None  # None for a live module
     files: tuple[WeightsFile, ...] = ()
-    bystanders: tuple[Tensor, ...] = ()  # of the state dicts that --key left out
+    unchosen: tuple[StateDict, ...] = ()  # those that --key left out
     side_files: tuple[Path, ...] = ()  # of a folder: configs, tokenizers and the like
+    side_texts: Mapping[Path, str] = field(default_factory=dict)  # new contents for some of those
     left_out: tuple[Path, ...] = ()  # of a folder: what no output can carry
     manifest: Manifest | None = None
 
@@ -66,8 +83,16 @@ class Checkpoint:
                 yield state_dict.prefix + key, tensor
 
     @property
+    def cfg(self) -> tuple[int | str, ...]:
+        return self.files[0].cfg if self.files else ()
+
+    @property
+    def tensor_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in {tensor for _, tensor in self.named_tensors()})
+
+    @property
     def size(self) -> int:
         """Bytes of the weight files on disk, or of a live module's tensors."""
         if self.path is None:
-            return sum(tensor.nbytes for tensor in {tensor for _, tensor in self.named_tensors()})
+            return self.tensor_bytes
         return sum(file.path.stat().st_size for file in self.files)

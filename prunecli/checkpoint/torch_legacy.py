@@ -2,13 +2,14 @@
 
 import mmap
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
-from prunecli.checkpoint import manifest, pickles
-from prunecli.checkpoint.media import File, Storage
+from prunecli.checkpoint import manifest, pickle_writer, pickles, torch_edit
+from prunecli.checkpoint.media import File, Storage, in_memory
 from prunecli.checkpoint.state_dicts import find_contents, storage_ids
-from prunecli.checkpoint.table import Layout, WeightsFile
+from prunecli.checkpoint.table import LayOut, Layout, Revision, WeightsFile
 from prunecli.checkpoint.torch_pickle import StorageId
 from prunecli.errors import DamagedError, InputError
 
@@ -25,6 +26,7 @@ def read(path: Path, file: File) -> WeightsFile:
         type(key) is str and key == "little_endian" and not flag for key, flag in pickles.pairs_of(machine)
     ):
         raise InputError("it is big-endian. Load and save it with torch on this machine first")
+    preamble = data[:position]
     root, position = pickles.parse(data, position, file.size)
     keys, position = pickles.parse(data, position, file.size)
     references = storage_ids(root)
@@ -44,6 +46,13 @@ def read(path: Path, file: File) -> WeightsFile:
             raise DamagedError(f"the data of storage {reference.key[:40]} is missing or cut short")
         return storages[reference.key]
 
+    def revise(revision: Revision) -> tuple[LayOut, bool]:
+        kept, dropped = torch_edit.revise(root, revision, find_storage)
+        parts = [in_memory(preamble + pickle_writer.dumps(root) + pickle_writer.dumps(list(kept)))]
+        for key, reference in storage_ids(root).items():
+            parts += [in_memory((reference.size // reference.dtype.size).to_bytes(8, "little")), kept[key]]
+        return partial(_lay_out, parts), dropped
+
     contents = find_contents(root, find_storage)
     saved_manifest = None
     if data[position : position + len(_MANIFEST_MARK)] == _MANIFEST_MARK:
@@ -59,15 +68,19 @@ def read(path: Path, file: File) -> WeightsFile:
         contents.has_extras,
         saved_manifest,
         partial(_lay_out, runs),
+        revise,
+        torch_edit.saved_cfg(root),
     )
 
 
 def _lay_out(runs: list[Storage], handle: BinaryIO, manifest_room: int) -> Layout:
-    file, end = File(handle), runs[-1].start + runs[-1].size
+    file, (*starts, end) = File(handle), accumulate((run.size for run in runs), initial=0)
     file.reserve(end)
 
     def finish(text: str | None) -> None:
         if text:
             file.write(end, _MANIFEST_MARK + text.encode())
 
-    return Layout({run: Storage(file, run.start, run.size) for run in runs}, finish)
+    return Layout(
+        {run: Storage(file, start, run.size) for run, start in zip(runs, starts, strict=True)}, finish
+    )

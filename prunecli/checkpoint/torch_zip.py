@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from prunecli.checkpoint import manifest, pickle_writer, pickles
+from prunecli.checkpoint import manifest, pickle_writer, pickles, torch_edit
 from prunecli.checkpoint.media import File, Storage, in_memory
 from prunecli.checkpoint.state_dicts import find_contents
-from prunecli.checkpoint.table import Layout, WeightsFile
+from prunecli.checkpoint.table import LayOut, Layout, Revision, WeightsFile
 from prunecli.checkpoint.tensor import byte_view
 from prunecli.checkpoint.torch_pickle import StorageId
 from prunecli.checkpoint.zip_writer import ALIGNMENT, lay_out_zip
@@ -46,7 +46,13 @@ def read(path: Path, file: File, resources: ExitStack) -> WeightsFile:
             raise DamagedError(f"the data of storage {reference.key[:40]} is missing or cut short")
         return storage
 
-    contents = find_contents(_read_pickle(records["data.pkl"]), find_storage)
+    def revise(revision: Revision) -> tuple[LayOut, bool]:
+        storages, dropped = torch_edit.revise(graph, revision, find_storage)
+        others = {name: storage for name, storage in records.items() if not name.startswith("data/")}
+        return partial(_lay_out, root, others | _records(graph, storages)), dropped
+
+    graph = _read_pickle(records["data.pkl"])
+    contents = find_contents(graph, find_storage)
     saved_manifest = records.pop(_MANIFEST_RECORD, None)
     return WeightsFile(
         path,
@@ -56,18 +62,19 @@ def read(path: Path, file: File, resources: ExitStack) -> WeightsFile:
         contents.has_extras,
         _read_small(saved_manifest, manifest.MAX_BYTES).decode(errors="replace") if saved_manifest else None,
         partial(_lay_out, root, records),
+        revise,
+        torch_edit.saved_cfg(graph),
     )
 
 
 def lay_out_new(graph: object, storages: Mapping[str, Storage], handle: BinaryIO) -> Layout:
     """A new archive of an inert object graph and the storages that it refers to by key."""
-    records = {
-        "data.pkl": in_memory(pickle_writer.dumps(graph)),
-        "byteorder": in_memory(b"little"),
-        **{f"data/{key}": storage for key, storage in storages.items()},
-        "version": in_memory(b"3\n"),
-    }
+    records = _records(graph, storages) | {"byteorder": in_memory(b"little"), "version": in_memory(b"3\n")}
     return _lay_out("archive", records, handle, 0)
+
+
+def _records(graph: object, storages: Mapping[str, Storage]) -> dict[str, Storage]:
+    return {"data.pkl": in_memory(pickle_writer.dumps(graph))} | {f"data/{k}": s for k, s in storages.items()}
 
 
 def _lay_out(root: str, records: Mapping[str, Storage], handle: BinaryIO, manifest_room: int) -> Layout:

@@ -65,6 +65,12 @@ def sparsify(
     ] = None,
     include: options.Include = None,
     exclude: options.Exclude = None,
+    model: options.Model = None,
+    model_arg: options.ModelArg = None,
+    input_shape: options.InputShape = None,
+    trust_pickle: options.TrustPickle = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
     keep_removed: Annotated[
         bool | None,
         option("--keep-removed", help="Write the removed values to OUTPUT.removed, for `restore`."),
@@ -90,6 +96,67 @@ def sparsify(
 
 
 @app.command()
+def slim(
+    checkpoint: options.Checkpoint = None,
+    output: options.Output = None,
+    keep: Annotated[
+        float | None,
+        option("--keep", metavar="SHARE", help="Keep this share of the channels: 0.7 keeps 70%."),
+    ] = None,
+    macs: Annotated[
+        float | None,
+        option("--macs", metavar="SHARE", help="Keep at most this share of the multiply-accumulates."),
+    ] = None,
+    params: Annotated[
+        float | None, option("--params", metavar="SHARE", help="Keep at most this share of the parameters.")
+    ] = None,
+    cfg: Annotated[
+        str | None, option("--cfg", metavar="WIDTHS", help="Slim to these widths, as 4,A,11,A.")
+    ] = None,
+    importance: Annotated[
+        str | None,
+        option(
+            "--importance",
+            metavar="NAME",
+            help="bn (default; else l2), l2, l1, ln, random, file.py:function.",
+        ),
+    ] = None,
+    scope: Annotated[
+        str | None,
+        option("--scope", metavar="global|layer", help="One ranking (default), or one share for all."),
+    ] = None,
+    round_to: Annotated[
+        int | None,
+        option(
+            "--round-to", metavar="N", help="Round widths to this multiple. Default: 8 from 32, 16 from 128."
+        ),
+    ] = None,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    model: options.Model = None,
+    model_arg: options.ModelArg = None,
+    input_shape: options.InputShape = None,
+    trust_pickle: options.TrustPickle = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    force: options.Force = False,
+    dry_run: options.DryRun = False,
+    key: options.Key = None,
+    seed: options.Seed = None,
+    config: options.Config = None,
+    no_config: options.NoConfig = False,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
+) -> int:
+    """Remove channels and write a smaller model.
+
+    Writes model.slim.pt beside model.pt. Give one of --keep, --macs, --params and --cfg.
+    """
+    return run_job("slim", [checkpoint], locals())
+
+
+@app.command()
 def report(
     checkpoints: Annotated[
         list[str] | None,
@@ -104,6 +171,12 @@ def report(
     ] = None,
     include: options.Include = None,
     exclude: options.Exclude = None,
+    model: options.Model = None,
+    model_arg: options.ModelArg = None,
+    input_shape: options.InputShape = None,
+    trust_pickle: options.TrustPickle = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
     key: options.Key = None,
     seed: options.Seed = None,
     config: options.Config = None,

@@ -33,3 +33,24 @@ DryRun = Annotated[bool, option("--dry-run", help="Print the report and write no
 _GLOB_HELP = "a glob on tensor or module names, or type:Linear. Repeatable."
 Include = Annotated[list[str] | None, option("--include", metavar="GLOB", help=f"Only these: {_GLOB_HELP}")]
 Exclude = Annotated[list[str] | None, option("--exclude", metavar="GLOB", help=f"Not these: {_GLOB_HELP}")]
+
+Model = Annotated[
+    str | None, option("--model", metavar="MODEL", help="timm:NAME, torchvision:NAME, cfg, or file.py:Class.")
+]
+ModelArg = Annotated[
+    list[str] | None,
+    option("--model-arg", metavar="KEY=VALUE", help="An argument for the model. Repeatable."),
+]
+InputShape = Annotated[
+    list[str] | None,
+    option(
+        "--input-shape", metavar="SIZES", help="With the batch, as 1,3,224,224. Repeat for several inputs."
+    ),
+]
+TrustPickle = Annotated[
+    bool | None, option("--trust-pickle", help="Open a pickled module, which runs its code.")
+]
+Device = Annotated[str | None, option("--device", metavar="DEVICE", help="cpu, cuda, mps or auto.")]
+Dtype = Annotated[
+    str | None, option("--dtype", metavar="TYPE", help="To compute in; the output keeps its types.")
+]

@@ -10,6 +10,7 @@ from prunecli.checkpoint.draft import Draft, memory_draft, start_draft
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
+from prunecli.progress import progress
 from prunecli.workers import run_tasks
 
 
@@ -44,23 +45,38 @@ def commit(
     resources: ExitStack,
 ) -> int | None:
     """Make the result real, and return the size of the weight files if any were written."""
-    draft = output.draft
-    if not draft.files:
-        from torch import nn
+    if output.draft.files:
+        assert destination is not None and output.stage is not None
+        return _publish(output.draft, output.stage, destination, manifest)
+    from torch import nn
 
-        from prunecli.checkpoint.live import write_module
+    from prunecli.checkpoint.live import write_module
 
-        assert isinstance(source, nn.Module)
-        write_module(source, draft.targets)
-        if destination and output.stage:
-            changed = open_checkpoint(source, None, resources)
-            draft = start_draft(
-                changed, output.stage / "output", destination.form, manifest or Manifest(), resources
-            )
-            run_tasks(draft.copy_tasks(changed))
-    if destination is None or output.stage is None:
+    assert isinstance(source, nn.Module)
+    write_module(source, output.draft.targets)
+    if destination is None:
         return None
+    return write(open_checkpoint(source, None, resources), destination, manifest, resources, quiet=True)[0]
+
+
+def write(
+    checkpoint: Checkpoint,
+    destination: Destination,
+    manifest: Manifest | None,
+    resources: ExitStack,
+    quiet: bool,
+) -> tuple[int, tuple[str, ...]]:
+    """Write a checkpoint as it stands. Returns the size of its weight files, and notes on what was left out."""
+    stage = resources.enter_context(staging(destination.path))
+    draft = start_draft(checkpoint, stage / "output", destination.form, manifest or Manifest(), resources)
+    tasks = draft.copy_tasks(checkpoint)
+    with progress("Writing", sum(task.size for task in tasks), quiet) as advance:
+        run_tasks(tasks, advance)
+    return _publish(draft, stage, destination, manifest), draft.notes
+
+
+def _publish(draft: Draft, stage: Path, destination: Destination, manifest: Manifest | None) -> int:
     draft.finish(manifest)
     size = sum(path.stat().st_size for path in draft.files)
-    publish(output.stage / "output", destination.path, destination.force)
+    publish(stage / "output", destination.path, destination.force)
     return size

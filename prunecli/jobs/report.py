@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Unpack
 
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.jobs.common import choose_source, find_spec
+from prunecli.jobs.modelling import ModelFlags, model_settings, with_model
 from prunecli.pattern import MAX_GROUP, Structured, parse_structured, require_structured
 from prunecli.reporting import density
 from prunecli.reporting.checks import check_density, check_pattern
@@ -29,6 +31,7 @@ def report(
     config: PathLike | None = None,
     no_config: bool = False,
     quiet: bool = False,
+    **model_flags: Unpack[ModelFlags],
 ) -> Report:
     """Measure a checkpoint or a live module. A failed check raises nothing: see `Report.passed`."""
     spec, spec_name = find_spec(config, no_config, quiet)
@@ -38,11 +41,12 @@ def report(
     settings = override(
         settings, check=check, max_density=max_density, include=include, exclude=exclude, key=key, seed=seed
     )
+    source = choose_source(checkpoint, settings, "report")
     with ExitStack() as resources:
-        opened = open_checkpoint(
-            choose_source(checkpoint, settings, "report"), settings.key, resources, quiet
-        )
-        return replace(describe(opened, settings, quiet), spec=spec_name)
+        opened = open_checkpoint(source, settings.key, resources, quiet)
+        opened, macs = with_model(opened, source, model_settings(spec.model, model_flags))
+        result = describe(opened, settings, quiet)
+    return replace(result, spec=spec_name, totals=result.totals and replace(result.totals, macs=macs))
 
 
 def describe(checkpoint: Checkpoint, settings: ReportSpec, quiet: bool) -> Report:

@@ -52,9 +52,9 @@ def restore(
         if dry_run:
             restored = _copy_with(opened, edits, settings.key, None, resources, quiet)
         else:
-            result = outputs.begin(opened, destination, edits, Manifest(), resources)
+            result = outputs.begin(opened, destination, edits, _unmasked(opened), resources)
             _write(opened, edits, result.draft, quiet)
-            outputs.commit(result, source, destination, None, resources)
+            outputs.commit(result, source, destination, _unmasked(opened), resources)
             is_same_form = destination is not None and destination.form == "same"
             written = destination.path if destination else source
             restored = open_checkpoint(written, settings.key if is_same_form else None, resources)
@@ -69,6 +69,11 @@ def restore(
             before=before.totals,
             notes=notes,
         )
+
+
+def _unmasked(checkpoint: Checkpoint) -> Manifest:
+    """What the manifest says of slimming still holds."""
+    return replace(checkpoint.manifest or Manifest(), tensors={}, removed_kept=False)
 
 
 def restored_copy(
@@ -95,9 +100,9 @@ def _copy_with(
         )
     scratch = staging(beside.path) if beside else tempfile.TemporaryDirectory()
     path = Path(resources.enter_context(scratch)) / "dense"  # type: ignore[arg-type]
-    draft = start_draft(checkpoint, path, "same", Manifest(), resources)
+    draft = start_draft(checkpoint, path, "same", _unmasked(checkpoint), resources)
     _write(checkpoint, edits, draft, quiet)
-    draft.finish(None)
+    draft.finish(_unmasked(checkpoint))
     return replace(open_checkpoint(path, key, resources), source=checkpoint.source)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Unpack
 
 from prunecli.checkpoint.destination import Destination, check_replaceable, choose_destination, publish
 from prunecli.checkpoint.draft import Draft
@@ -12,6 +13,7 @@ from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
 from prunecli.jobs import output as outputs
 from prunecli.jobs.common import choose_source, find_spec
+from prunecli.jobs.modelling import ModelFlags, model_settings, with_model
 from prunecli.jobs.restore import restored_copy
 from prunecli.pattern import MaskFunction, Pattern, Unstructured, parse_pattern
 from prunecli.reporting import density as densities
@@ -47,6 +49,7 @@ def sparsify(
     force: bool = False,
     dry_run: bool = False,
     quiet: bool = False,
+    **model_flags: Unpack[ModelFlags],
 ) -> Report:
     """Prune a checkpoint into a new one, or a live module in place. The keywords are the command's flags."""
     spec, spec_name = find_spec(config, no_config, quiet)
@@ -75,6 +78,7 @@ def sparsify(
         destination = _destination(opened, settings, force or dry_run)
         if settings.remask:
             opened = restored_copy(opened, settings.key, None if dry_run else destination, resources, quiet)
+        opened, macs = with_model(opened, source, model_settings(spec.model, model_flags))
         layers = plan(opened, settings, default_pattern, patterns)
         require_coverage(layers, opened.source)
 
@@ -113,8 +117,8 @@ def sparsify(
         str(destination.path) if destination else None,
         spec_name,
         dry_run,
-        totals=after,
-        before=before,
+        totals=replace(after, macs=macs),
+        before=replace(before, macs=macs),
         coverage=densities.coverage([pair for pair in measured if pair[0].pattern]),
         tensors=densities.tensor_reports(measured, manifest),
         notes=(*notes, _RECOVERY_NOTE if changed else "The weights already held the pattern; none changed."),
@@ -176,4 +180,10 @@ def _manifest(
     shared = ("density", "scope", "importance", "seed", "include", "exclude", "parameters", "axes")
     shared += ("input_multiple", "output_multiple")  # type: ignore[assignment]
     spec = {name: getattr(settings, name) for name in shared if getattr(settings, name)}
-    return Manifest(tensors, settings.keep_removed, {"sparsify": spec})
+    manifest = checkpoint.manifest or Manifest()
+    return replace(
+        manifest,
+        tensors=tensors,
+        removed_kept=settings.keep_removed,
+        spec={**manifest.spec, "sparsify": spec},
+    )

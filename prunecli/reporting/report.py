@@ -14,6 +14,7 @@ class Totals:
     nonzero: int
     density: float
     bytes: int
+    macs: int | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,31 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Channels:
+    """Coupled channels count once."""
+
+    prunable: int
+    kept: int
+
+
+@dataclass(frozen=True)
+class LayerWidth:
+    name: str
+    before: int
+    after: int
+    pinned: str | None
+
+
+@dataclass(frozen=True)
+class GroupReport:
+    layers: tuple[str, ...]  # that make or rescale the channels
+    consumers: tuple[str, ...]
+    width: int
+    kept: tuple[int, ...]  # indices into the outputs of the first layer
+    pinned: str | None
+
+
+@dataclass(frozen=True)
 class Report:
     command: str
     input: str | None
@@ -59,6 +85,12 @@ class Report:
     before: Totals | None = None
     coverage: Coverage | None = None
     tensors: tuple[TensorReport, ...] = ()
+    importance: str | None = None
+    threshold: float | None = None
+    channels: Channels | None = None
+    cfg: tuple[int | str, ...] | None = None
+    layers: tuple[LayerWidth, ...] = ()
+    groups: tuple[GroupReport, ...] = ()
     checks: tuple[Check, ...] = ()
     notes: tuple[str, ...] = ()
     error: str | None = None
@@ -84,5 +116,5 @@ def _plain(value: Any) -> Any:
     if type(value) is tuple:
         return [_plain(item) for item in value]
     if hasattr(value, "__dataclass_fields__"):
-        return {key: _plain(item) for key, item in vars(value).items()}
+        return {key: _plain(item) for key, item in vars(value).items() if key != "macs" or item is not None}
     return value

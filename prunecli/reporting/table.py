@@ -1,14 +1,18 @@
 """A report as plain text for a terminal. Nothing here interprets markup, so names stay text."""
 
+import json
 import re
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import prod
+from typing import TypeVar
 
-from prunecli.errors import printable
-from prunecli.reporting.report import Report, TensorReport, Totals
+from prunecli.errors import printable, some_of
+from prunecli.reporting.report import LayerWidth, Report, TensorReport
 
 _MAX_ROWS = 60
+_INDEX = re.compile(r"\.[0-9]+")
+Row = TypeVar("Row", TensorReport, LayerWidth)
 _NUMBER = re.compile(r"([0-9]{1,9})")
 
 
@@ -16,9 +20,11 @@ def render(report: Report, width: int = 80, verbose: bool = False) -> str:
     """`verbose` lists every tensor on its own line."""
     title = f"{report.input} -> {report.output}" if report.output else str(report.input)
     blocks = [[printable(title) + (" (dry run: nothing was written)" if report.dry_run else "")]]
-    if report.tensors:
+    if report.layers:
+        blocks += [_width_table(report.layers, width, verbose), _pinned(report.layers, width, verbose)]
+    elif report.tensors:
         blocks += [_tensor_table(report, width, verbose), _skipped(report.tensors, width, verbose)]
-    blocks.append(_summary(report))
+    blocks.append([*_ranking(report, width, verbose), *_summary(report)])
     blocks += [_wrap(note, width) for note in report.notes]
     blocks.append(check_lines(report, width))
     return "\n\n".join("\n".join(block) for block in blocks if block)
@@ -47,10 +53,7 @@ def _tensor_table(report: Report, width: int, verbose: bool) -> list[str]:
     if all(row[-1] == "-" for row in rows[1:]):
         rows = [row[:-1] for row in rows]  # type: ignore[misc]
     lines = columns(rows, "<<>><>", width, verbose)
-    if len(groups) > _MAX_ROWS and not verbose:
-        lines.append(
-            f"... and {sum(map(len, groups[_MAX_ROWS:])):,} more tensors; -v or --json lists them all"
-        )
+    lines += _more(groups, verbose, "tensors")
     if any(tensor.axis_assumed for tensor in shown):
         lines += _wrap("? The axis is assumed. For a transposed layer, set `axes` in the spec.", width)
     return lines
@@ -79,6 +82,48 @@ def _skipped(tensors: Sequence[TensorReport], width: int, verbose: bool) -> list
     return ["Skipped", *lines] if lines else []
 
 
+def _width_table(layers: Sequence[LayerWidth], width: int, verbose: bool) -> list[str]:
+    groups = _fold(layers, verbose, lambda layer: (layer.before, layer.after, bool(layer.pinned)))
+    rows = [("Layer", "Before", "After", "Kept")]
+    for group in groups if verbose else groups[:_MAX_ROWS]:
+        first = group[0]
+        kept = "pinned" if first.pinned else f"{first.after / first.before:.0%}"
+        rows.append((_label(group), str(first.before), str(first.after), kept))
+    return columns(rows, "<>>>", width, verbose) + _more(groups, verbose, "layers")
+
+
+def _more(groups: Sequence[Sequence[object]], verbose: bool, what: str) -> list[str]:
+    hidden = 0 if verbose else sum(map(len, groups[_MAX_ROWS:]))
+    return [f"... and {hidden:,} more {what}; -v or --json lists them all"] if hidden else []
+
+
+def _pinned(layers: Sequence[LayerWidth], width: int, verbose: bool) -> list[str]:
+    by_reason: dict[str, list[LayerWidth]] = {}
+    for layer in layers:
+        if layer.pinned:
+            by_reason.setdefault(layer.pinned if verbose else _INDEX.sub(".*", layer.pinned), []).append(
+                layer
+            )
+    lines = []
+    for reason, pinned in list(by_reason.items())[: None if verbose else 12]:
+        names = [_label(group) for group in _fold(pinned, verbose, lambda layer: None)]
+        lines += _wrap(f"  {some_of(names, len(names) if verbose else 3)}: {reason}", width, "    ")
+    return ["Pinned", *lines] if lines else []
+
+
+def _ranking(report: Report, width: int, verbose: bool) -> list[str]:
+    if report.channels is None:
+        return []
+    channels, cfg = report.channels, json.dumps(report.cfg)
+    threshold = "" if report.threshold is None else f", threshold {report.threshold:.4g}"
+    cfg_lines = _wrap(f"{'cfg':<12}{cfg}", width, " " * 12)
+    return [
+        f"{'Importance':<12}{report.importance}{threshold}",
+        f"{'Channels':<12}{channels.prunable:,} -> {channels.kept:,} ({channels.kept / channels.prunable:.1%})",
+        *(cfg_lines if verbose or len(cfg_lines) <= 5 else [f"{'cfg':<12}-v or --json shows it"]),
+    ]
+
+
 def _summary(report: Report) -> list[str]:
     lines = []
     if covered := report.coverage:
@@ -86,29 +131,33 @@ def _summary(report: Report) -> list[str]:
         retained = f", {covered.retained:.1%} of the magnitude left" if covered.retained is not None else ""
         tensors = f"{covered.tensors:,} tensor{'s' * (covered.tensors != 1)}"
         lines.append(f"{verb:<12}{tensors} at {covered.density:.1%} density{retained}")
-    measures: tuple[tuple[str, Callable[[Totals], str]], ...] = (
-        ("Parameters", lambda totals: f"{totals.parameters:,}"),
-        ("Non-zero", lambda totals: f"{totals.nonzero:,} ({totals.density:.1%})"),
-        ("Size", lambda totals: _size(totals.bytes)),
-    )
-    for label, show in measures if report.totals else ():
-        values = [show(totals) for totals in (report.before, report.totals) if totals]
-        lines.append(f"{label:<12}{' -> '.join(dict.fromkeys(values))}")
-    return lines
+    before, after = report.before or report.totals, report.totals
+    if before is None or after is None:
+        return lines
+    lines.append(_change("Parameters", before.parameters, after.parameters, "{:,}".format))
+    if report.coverage:
+        counts = dict.fromkeys(f"{totals.nonzero:,} ({totals.density:.1%})" for totals in (before, after))
+        lines.append(f"{'Non-zero':<12}{' -> '.join(counts)}")
+    if before.macs and after.macs:
+        lines.append(_change("MACs", before.macs, after.macs, "{:,}".format))
+    return [*lines, _change("Size", before.bytes, after.bytes, _size)]
 
 
-def _fold(
-    tensors: Iterable[TensorReport], verbose: bool, likeness: Callable[[TensorReport], Hashable]
-) -> list[list[TensorReport]]:
+def _change(label: str, before: int, after: int, show: Callable[[int], str]) -> str:
+    change = "" if show(before) == show(after) else f" -> {show(after)} ({after / max(before, 1):.1%})"
+    return f"{label:<12}{show(before)}{change}"
+
+
+def _fold(tensors: Iterable[Row], verbose: bool, likeness: Callable[[Row], Hashable]) -> list[list[Row]]:
     """Group the tensors that are alike and whose names differ only in their numbers."""
-    groups: dict[Hashable, list[TensorReport]] = {}
+    groups: dict[Hashable, list[Row]] = {}
     for tensor in tensors:
         key = tensor.name if verbose else (tuple(_NUMBER.split(tensor.name)[::2]), likeness(tensor))
         groups.setdefault(key, []).append(tensor)
     return list(groups.values())
 
 
-def _label(group: Sequence[TensorReport]) -> str:
+def _label(group: Sequence[TensorReport | LayerWidth]) -> str:
     parts = []
     for variants in zip(*(_NUMBER.split(tensor.name) for tensor in group), strict=True):
         if len(set(variants)) == 1:

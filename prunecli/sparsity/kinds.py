@@ -60,7 +60,7 @@ def classify(state_dict: StateDict, weights: Sequence[Weight]) -> Iterator[Kind]
         tables |= {shape for shape in shapes.values() if shape[:1] == (size,)}
     owners = frozenset(key.partition("experts.")[0] for key in shapes if "experts." in key)
     evidence = _Evidence(shapes, owners, frozenset(tables), _gpt2_axis(shapes, state_dict.config))
-    twins = _dotless_twins(shapes)
+    twins = dotless_twins(shapes)
     return (_kind(twins.get(weight.layer_key, weight.layer_key), weight, evidence) for weight in weights)
 
 
@@ -77,7 +77,7 @@ def _gpt2_axis(shapes: Mapping[str, Shape], config: Mapping[str, object]) -> int
     return 0 if config.get("model_type") in _GPT2_TYPES else None
 
 
-def _dotless_twins(shapes: Mapping[str, Shape]) -> dict[str, str]:
+def dotless_twins(shapes: Mapping[str, Shape]) -> dict[str, str]:
     """Stable Diffusion's EMA stores `model.a.b.weight` as `model_ema.abweight`."""
     if not any(key.startswith("model_ema.") for key in shapes):
         return {}

@@ -77,7 +77,7 @@ def _recorded_edits(checkpoint: Checkpoint, path: Path, resources: ExitStack) ->
     edits: dict[str, Edit] = {}
     for name, record in saved.items():
         tensor = tensors.get(name.removesuffix(PRUNED_GAIN_SUFFIX))
-        if tensor is None and checkpoint.bystanders:
+        if tensor is None and checkpoint.unchosen:
             continue
         if tensor is None or (record.shape, record.dtype) != (tensor.shape, tensor.dtype):
             raise InputError(f"{mismatch}: {name} is missing or differs in shape or type. Check both paths.")

@@ -21,7 +21,8 @@ def protect_shared(layers: Sequence[Layer], checkpoint: Checkpoint) -> list[Laye
     for index, layer in enumerate(layers):
         for tensor in (layer.weight.values, *map(layer.weight.companion, layer.weight.companions)):
             owners.setdefault(tensor, set()).add(index)
-    for tensor in (*checkpoint.bystanders, *(loose for file in checkpoint.files for loose in file.loose)):
+    outsiders = [tensor for other in checkpoint.unchosen for tensor in other.tensors.values()]
+    for tensor in outsiders + [loose for file in checkpoint.files for loose in file.loose]:
         owners.setdefault(tensor, set()).add(_OUTSIDER)
     links = [indices for tensor, indices in owners.items() if len(indices) > 1 and tensor.numel]
     links += [owners[first] | owners[second] for first, second in _overlapping(list(owners))]

@@ -1,0 +1,246 @@
+"""Proving a rewrite by running it, and finding the groups to blame when it fails.
+
+The slimmed model must equal the original with the removed channels silenced at each layer that
+reads them. Every layer's output is compared, not only the model's, since an error can fade on the way.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from prunecli.channels.flow import Site
+from prunecli.channels.groups import Graph, Group
+from prunecli.channels.labels import Axis
+from prunecli.channels.reindex import Choice, Indices, indices_for, reindex
+from prunecli.channels.trace import inference, run_hollow
+from prunecli.errors import InputError
+from prunecli.models.inputs import tensors_in
+from prunecli.models.loader import Model
+from prunecli.models.resize import assigned
+
+Values = dict[torch.Tensor, torch.Tensor]
+
+
+class Failure(NamedTuple):
+    problem: str
+    sites: Sequence[Site] = ()  # where it was raised, innermost first
+    is_numerical: bool = False
+
+
+class _Run(NamedTuple):
+    outputs: list[torch.Tensor]
+    samples: list[tuple[Axis, torch.Tensor]]  # of each layer's output, channels last
+
+
+@dataclass(frozen=True, eq=False)
+class Prover:
+    model: Model
+    graph: Graph
+
+    def check(self, choice: Choice, sliced: Mapping[str, torch.Tensor] | None = None) -> Failure | None:
+        """`sliced` holds the reindexed weights, if the caller has them already."""
+        exact = {group: kept for group, kept in choice.items() if not group.is_mixed}
+        indices, exact_indices = indices_for(self.graph, choice), indices_for(self.graph, exact)
+        values = self._slimmed(indices, sliced or {})
+        try:
+            slimmed = self._run(values)
+            failure = self._compare_shapes(slimmed.outputs)
+            if failure is None and not all(output.isfinite().all() for output in slimmed.outputs):
+                failure = self._check_finite(slimmed)
+            failure = failure or self._check_training(values)
+            if failure or not exact_indices:
+                return failure
+            if len(exact) < len(choice):  # behind a norm over channels, shapes are all that can be checked
+                del values
+                slimmed = self._run(self._slimmed(exact_indices, {}))
+        except Exception as error:
+            return _failure(error)
+        return self._compare_values(slimmed, self._run(self._silenced(exact_indices)), exact_indices)
+
+    def culprits(self, choice: Choice, failure: Failure) -> dict[Group, str]:
+        """The groups whose cut breaks the model, each with the reason."""
+        check = self.check if failure.is_numerical else self._check_shapes
+
+        def fails(groups: Sequence[Group]) -> Failure | None:
+            return check({group: choice[group] for group in groups})
+
+        for site, suspects in self._suspects(failure):
+            if (cut := [group for group in suspects if group in choice]) and fails(cut[:1]):
+                return dict.fromkeys(cut, f"a size is fixed in the code ({_place(site)})")
+        if not failure.is_numerical and not fails(list(choice)):
+            check = self.check  # only real values reach the code that fails
+        return _bisect(list(choice), fails, failure)
+
+    def _suspects(self, failure: Failure) -> Iterator[tuple[Site, list[Group]]]:
+        """Where the failing functions spelt out a width, nearest the failing line first."""
+        sized = self.graph.trace.recorder.sized
+        for raised in failure.sites:
+            earlier = [site for site in sized if site.code is raised.code and site.line <= raised.line]
+            for site in sorted(earlier, key=lambda site: -site.line):
+                yield site, self.graph.groups_with(sized[site])
+
+    @cached_property
+    def _stirred(self) -> Values:
+        """Fresh models hide errors behind zero scales, zero heads and equal statistics; vary those."""
+        generator = torch.Generator().manual_seed(0)
+        values = {}
+        for tensor in self.graph.trace.tensors.values():
+            flat = tensor.detach().reshape(-1)
+            if (
+                tensor.is_floating_point()
+                and flat.numel() > 1
+                and flat[0] == flat[-1]
+                and (flat == flat[0]).all()
+            ):
+                noise = torch.rand(tensor.shape, generator=generator).to(tensor)
+                if flat.numel() > max(tensor.shape) and not flat[0]:
+                    values[tensor] = (noise - 0.5) * (len(tensor) / flat.numel()) ** 0.5
+                elif flat.numel() == max(tensor.shape):
+                    values[tensor] = (
+                        flat[0] * (0.75 + noise / 2) if flat[0].abs() > 1e-3 else 0.05 + noise / 5
+                    )
+        return values
+
+    def _slimmed(self, indices: Indices, sliced: Mapping[str, torch.Tensor]) -> Values:
+        values = dict(self._stirred)
+        for name, own in indices.items():
+            tensor = self.graph.trace.tensors[name]
+            is_ready = name in sliced and tensor not in values
+            values[tensor] = sliced[name] if is_ready else reindex(values.get(tensor, tensor), own)
+        return values
+
+    def _silenced(self, indices: Indices) -> Values:
+        values = dict(self._stirred)
+        for axis in self.graph.trace.recorder.roles["input"]:
+            if axis.dim in indices.get(axis.tensor, {}):
+                tensor = self.graph.trace.tensors[axis.tensor]
+                mask = tensor.new_zeros(tensor.shape[axis.dim])
+                mask[indices[axis.tensor][axis.dim]] = 1
+                values[tensor] = values.get(tensor, tensor).detach() * mask.view(
+                    -1, *[1] * (tensor.ndim - axis.dim - 1)
+                )
+        return values
+
+    def _run(self, values: Values) -> _Run:
+        module, samples = self.model.module, []
+        outputs = {axis.tensor: axis for axis in self.graph.trace.recorder.roles["output"]}
+
+        def sample(axis: Axis, layer: nn.Module, inputs: Any, output: Any) -> None:
+            if isinstance(output, torch.Tensor) and output.numel():
+                positions = output.movedim(-1 - len(getattr(layer, "kernel_size", ())), -1).unsqueeze(0)
+                picks = tuple(torch.linspace(0, n - 1, 5).long() for n in positions.shape[:-1])
+                samples.append((axis, positions[picks].double()))
+
+        with assigned(module, values), ExitStack() as hooks:
+            for layer in module.modules():
+                name = self.graph.trace.recorder.names.get(id(layer._parameters.get("weight")))
+                is_plain = getattr(layer, "groups", 1) == 1 or not getattr(layer, "transposed", False)
+                if (
+                    name in outputs
+                    and is_plain
+                    and type(layer).forward.__module__.startswith(("torch.", "transformers."))
+                ):
+                    hooks.enter_context(layer.register_forward_hook(partial(sample, outputs[name])))
+            inputs = self.model.inputs(self.graph.trace.batch)
+            with inference():
+                return _Run(list(tensors_in(inputs.run(module.eval()))), samples)
+
+    def _check_shapes(self, choice: Choice) -> Failure | None:
+        values = self._slimmed(indices_for(self.graph, choice), {})
+        try:
+            with assigned(self.model.module, values):
+                outputs = run_hollow(self.model.module.eval(), self.model.inputs(self.graph.trace.batch))
+        except Exception as error:
+            return _failure(error)
+        return self._compare_shapes(list(tensors_in(outputs))) or self._check_training(values)
+
+    def _check_training(self, values: Values) -> Failure | None:
+        failure = self._train(values)
+        return failure if failure and self._trains else None
+
+    @cached_property
+    def _trains(self) -> bool:
+        """A detector, say, needs targets in train mode, and then fails slimmed or not."""
+        return self._train({}) is None
+
+    def _train(self, values: Values) -> Failure | None:
+        try:
+            with assigned(self.model.module, values):
+                run_hollow(self.model.module.train(), self.model.inputs(self.graph.trace.batch))
+        except Exception as error:
+            return _failure(error)
+        return None
+
+    def _check_finite(self, slimmed: _Run) -> Failure | None:
+        dense = self._run(self._stirred)
+        if not any(output.isfinite().any() for output in dense.outputs):
+            raise InputError(
+                "The model returns NaN or infinity before slimming. Check the checkpoint and --dtype."
+            )
+        pairs = zip(slimmed.outputs, dense.outputs, strict=True)
+        is_worse = any(before.isfinite().all() and not after.isfinite().all() for after, before in pairs)
+        return Failure("the output is no longer finite", is_numerical=True) if is_worse else None
+
+    def _compare_shapes(self, outputs: Sequence[torch.Tensor]) -> Failure | None:
+        trace = self.graph.trace
+        is_same = trace.recorder.is_discrete or [output.shape for output in outputs] == trace.output_shapes
+        return None if is_same else Failure("the output changes its shape")
+
+    def _compare_values(self, slimmed: _Run, silenced: _Run, indices: Indices) -> Failure | None:
+        is_discrete = self.graph.trace.recorder.is_discrete
+        is_half = any(
+            tensor.dtype in (torch.float16, torch.bfloat16) for tensor in self.graph.trace.tensors.values()
+        )
+        on_cpu = self.model.device.type == "cpu"  # GPUs convolve in TF32
+        tolerance = 0.15 if is_half else 2e-3 if on_cpu else 2e-2
+        if len(slimmed.samples) != len(silenced.samples) and not is_discrete:
+            return Failure("other layers run", is_numerical=True)
+        for (axis, actual), (other, expected) in zip(slimmed.samples, silenced.samples, strict=False):
+            if is_discrete and axis != other:
+                break  # a near tie sent the two runs different ways
+            kept = indices.get(axis.tensor, {}).get(axis.dim)
+            if not _is_close(actual, expected if kept is None else expected[..., kept], tolerance):
+                return Failure(f"{axis.tensor} computes something else", is_numerical=True)
+        pairs = () if is_discrete and slimmed.samples else zip(slimmed.outputs, silenced.outputs, strict=True)
+        is_same = all(_is_close(actual, expected, tolerance) for actual, expected in pairs)
+        return None if is_same else Failure("the output changes", is_numerical=True)
+
+
+def _is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    if actual.shape != expected.shape or not torch.equal(actual.isfinite(), expected.isfinite()):
+        return False
+    actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))
+    return bool((actual - expected).norm() <= tolerance * expected.norm())
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, InputError):
+        raise error
+    frames = traceback.walk_tb(error.__traceback__)
+    sites = [Site(frame.f_code, line) for frame, line in frames][::-1]
+    return Failure(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:100]}", sites)
+
+
+def _place(site: Site) -> str:
+    return f"{Path(site.code.co_filename).name}, line {site.line}"
+
+
+def _bisect(
+    groups: Sequence[Group], fails: Callable[[Sequence[Group]], Failure | None], failure: Failure
+) -> dict[Group, str]:
+    if len(groups) == 1:
+        return {groups[0]: f"cutting them breaks the model ({failure.problem})"}
+    halves = groups[: len(groups) // 2], groups[len(groups) // 2 :]
+    found: dict[Group, str] = {}
+    for half in halves:
+        if own := fails(half):
+            found |= _bisect(half, fails, own)
+    # If each half works alone, the second breaks only together with the first.
+    return found or _bisect(halves[1], lambda some: fails([*halves[0], *some]), failure)

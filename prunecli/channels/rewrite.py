@@ -1,0 +1,118 @@
+"""Applying a cut to every copy of the weights in a checkpoint, and to the user's own module."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from prunecli.channels.cfg import updated_cfg
+from prunecli.channels.cut import Cut
+from prunecli.channels.fold import fold_constants
+from prunecli.channels.groups import Graph
+from prunecli.channels.reindex import reindex
+from prunecli.channels.trace import trace
+from prunecli.checkpoint.live import from_torch, to_torch
+from prunecli.checkpoint.revision import revised
+from prunecli.checkpoint.table import Checkpoint, Revision
+from prunecli.checkpoint.tensor import Shape, Tensor
+from prunecli.models.binding import Binding, module_paths, tensors_of
+from prunecli.models.loader import Model, saved_values
+from prunecli.models.resize import assign, assigned
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    checkpoint: Checkpoint
+    shapes: Mapping[str, Shape]  # of the tensors that shrank, by their names in the checkpoint
+    groups: Mapping[str, int]  # of the convolutions whose groups changed
+    cfg: tuple[int | str, ...]  # the checkpoint's own, if it has one
+    notes: tuple[str, ...]
+
+
+def rewrite(
+    checkpoint: Checkpoint,
+    model: Model,
+    graph: Graph,
+    cut: Cut,
+    config_changes: Mapping[str, int],
+    in_place: bool,
+) -> Rewritten:
+    module, tensors = model.module, graph.trace.tensors
+    cfg = updated_cfg(graph, checkpoint.cfg, cut.indices) if checkpoint.cfg else None
+    shifts = fold_constants(graph, graph.trace, cut.choice)
+    own = dict(cut.sliced) | {name: _finished(tensors[name], name, cut, shifts) for name in shifts}
+    replacements = _replacements(model, graph, model.copies[0], cut, shifts, own)
+    for copy in model.copies[1:]:
+        own_shifts = shifts
+        if not copy.problems and graph.trace.recorder.hollow:  # its constants are its own
+            with assigned(module, saved_values(module, copy)):
+                own_shifts = fold_constants(graph, trace(model), cut.choice)
+        replacements = _replacements(model, graph, copy, cut, own_shifts, {}) | replacements
+
+    values = {tensors[name]: value for name, value in own.items()}
+    extras: dict[str, Any] = {}
+    present: Any = vars(module).get("cfg")
+    if type(present) in (list, tuple) and all(type(entry) in (int, str) for entry in present):
+        extras["cfg"] = type(present)(updated_cfg(graph, present, cut.indices) or present)
+    if in_place:
+        attributes = assign(module, values)
+        vars(module).update(extras)
+        for key, width in config_changes.items():
+            setattr(module.config, key, width)
+    else:
+        with assigned(module, values) as attributes:
+            pass
+    attributes = {**attributes, "": {**attributes.get("", {}), **extras}}
+    pickled = [
+        (copy.state_dict.modules[saved_path].source, attributes[path])
+        for copy in model.copies
+        for path, saved_path in module_paths(copy).items()
+        if path in attributes and saved_path in copy.state_dict.modules
+    ]
+
+    shapes = {
+        state_dict.prefix + key: replacements[tensor].shape
+        for state_dict in (*checkpoint.state_dicts, *checkpoint.unchosen)
+        for key, tensor in state_dict.tensors.items()
+        if tensor in replacements and replacements[tensor].shape != tensor.shape
+    }
+    result, notes = revised(checkpoint, Revision(replacements, pickled, tuple(cfg or ())), config_changes)
+    if checkpoint.cfg and cfg is None:
+        notes += ("The checkpoint's `cfg` does not list this model's widths, so it was left as it is.",)
+    groups = {path: changed["groups"] for path, changed in attributes.items() if "groups" in changed}
+    return Rewritten(result, shapes, groups, tuple(cfg or ()), notes)
+
+
+def _finished(tensor: torch.Tensor, name: str, cut: Cut, shifts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    if name in shifts:
+        tensor = (tensor.detach().double() + shifts[name].to(tensor.device)).to(tensor.dtype)
+    return reindex(tensor, cut.indices.get(name, {}))
+
+
+def _replacements(
+    model: Model,
+    graph: Graph,
+    copy: Binding,
+    cut: Cut,
+    shifts: Mapping[str, torch.Tensor],
+    ready: Mapping[str, torch.Tensor],
+) -> dict[Tensor, Tensor]:
+    """Values come from the file wherever the module holds them in another type or form."""
+    replacements: dict[Tensor, Tensor] = {}
+    for key, tensor in tensors_of(model.module).items():
+        name = graph.trace.recorder.names[id(tensor)]
+        if key not in copy.keys or not (name in cut.indices or name in shifts):
+            continue
+        saved = copy.state_dict.tensors[copy.keys[key]]
+        is_ready = (
+            name in ready and str(tensor.dtype) == f"torch.{saved.dtype.name}" and key not in copy.masks
+        )
+        if saved not in replacements:
+            replacements[saved] = from_torch(
+                ready[name] if is_ready else _finished(to_torch(saved), name, cut, shifts)
+            )
+        for follower in (copy.state_dict.tensors[other] for other in copy.followers.get(key, ())):
+            if follower not in replacements:
+                replacements[follower] = from_torch(_finished(to_torch(follower), name, cut, {}))
+    return replacements

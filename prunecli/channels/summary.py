@@ -1,0 +1,86 @@
+"""What the report says about a cut."""
+
+import numpy as np
+
+from prunecli.channels import cfg
+from prunecli.channels.constraints import output_side
+from prunecli.channels.cost import cost_function
+from prunecli.channels.cut import Cut
+from prunecli.channels.groups import Graph, Group
+from prunecli.channels.importance import Importance
+from prunecli.channels.labels import Axis
+from prunecli.channels.reindex import survivors
+from prunecli.models.loader import Model
+from prunecli.reporting.report import Channels, GroupReport, LayerWidth, Report
+
+_RECOVERY_NOTE = "The model now needs recovery: fine-tune it, and evaluate before you deploy."
+
+
+def describe_cut(model: Model, graph: Graph, cut: Cut, importance: Importance, is_global: bool) -> Report:
+    stays = survivors(graph, cut.choice)
+
+    def layer_name(axis: Axis) -> str:
+        return model.name_on_disk(axis.tensor).rpartition(".")[0] or axis.tensor
+
+    def group_report(group: Group) -> GroupReport:
+        channels = graph.channels(group.first_layer)
+        is_member = np.isin(channels, group.channels)
+        makers = [*group.roles["output"], *output_side(group)]
+        return GroupReport(
+            tuple(dict.fromkeys(map(layer_name, makers))),
+            tuple(dict.fromkeys(map(layer_name, group.roles["input"]))),
+            int(is_member.sum()),
+            tuple(np.flatnonzero(is_member & stays[channels]).tolist()),
+            cut.pinned.get(group),
+        )
+
+    reasons = {axis: cut.pinned.get(group) for group in graph.groups for axis in group.roles["output"]}
+    layers = [
+        LayerWidth(layer_name(axis), before, after, reasons.get(axis) if before == after else None)
+        for axis in graph.trace.recorder.roles["output"]
+        for before, after in [(cfg.width(graph, axis, {}), cfg.width(graph, axis, cut.indices))]
+    ]
+    removed = [scores[~stays[group.channels]] for group, scores in cut.scores.items()]
+    prunable, removed_count = sum(map(len, cut.scores.values())), sum(map(len, removed))
+    ranked = np.sort(np.concatenate(list(cut.scores.values())))
+    return Report(
+        "slim",
+        None,
+        importance=importance if isinstance(importance, str) else "custom",
+        threshold=float(ranked[removed_count]) if is_global else None,
+        channels=Channels(prunable, prunable - removed_count),
+        cfg=tuple(cfg.cfg_of(graph, cfg.cfg_layers(graph, importance), cut.indices)),
+        layers=tuple(layers),
+        groups=tuple(map(group_report, graph.groups)),
+    )
+
+
+def macs_after(graph: Graph, cut: Cut) -> int:
+    counts = np.array([len(kept) for kept in cut.choice.values()], np.int64)
+    return round(cost_function(graph, list(cut.choice), "macs")(counts))
+
+
+def notes_on(graph: Graph, cut: Cut, importance: Importance, was_default: bool) -> tuple[str, ...]:
+    notes = []
+    if was_default and importance == "l2":
+        notes.append(
+            "The model has no BatchNorm scales to rank, so channels were ranked by their weights (l2)."
+        )
+    if importance == "bn":
+        free = [group for group in graph.groups if not group.pinned]
+        ranked, reachable = (
+            _parameters_in(graph, groups) for groups in ([g for g in free if g.roles["bn"]], free)
+        )
+        if ranked < 0.5 * reachable:
+            notes.append(
+                f"BatchNorm ranks the channels of only {ranked / reachable:.0%} of the prunable weights. "
+                "--importance l2 reaches them all."
+            )
+    return (*notes, _RECOVERY_NOTE if cut.choice else "No channel was removed: the target was already met.")
+
+
+def _parameters_in(graph: Graph, groups: list[Group]) -> float:
+    """The parameters that would go if these groups went entirely."""
+    cost = cost_function(graph, groups, "params")
+    full = np.array([len(group.channels) for group in groups], np.int64)
+    return cost(full) - cost(0 * full)

@@ -1,0 +1,208 @@
+"""Following channels through a forward pass, operation by operation."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from prunecli.channels import hollow, shape_rules
+from prunecli.channels.flow import Flow, LayerCall, Op, Recorder, Role
+from prunecli.channels.labels import FIXED, Axis, dim_of
+from prunecli.channels.rules import DISCRETE, RULES, TRANSPARENT
+from prunecli.models.binding import tensors_of
+from prunecli.models.inputs import Inputs, tensors_in
+from prunecli.models.loader import Model
+from prunecli.models.resize import assigned
+from prunecli.usercode import blame
+
+OUTPUT = "they are the model's output"
+
+
+@dataclass(frozen=True)
+class Trace:
+    tensors: Mapping[str, torch.Tensor]  # a tied tensor once, under its first name
+    recorder: Recorder
+    calls: Sequence[LayerCall]  # in eval mode; the recorder also has those that only training makes
+    macs: int  # at the batch size that the user gave
+    batch: int | None  # what it was traced at, if not that size
+    output_shapes: list[torch.Size]
+    steps_in_eval: int  # of the recorder's sequence
+    unused: Sequence[str]  # weights that no pass reached
+
+
+def trace(model: Model, with_training: bool = True) -> Trace:
+    # Two samples show up code that mixes the batch into a reshape, and let BatchNorm train.
+    can_double = with_training and model.examples is None and all(shape[0] == 1 for shape in model.shapes)
+    # Some models fix their batch size, and some branch on values, which a hollow pass gets wrong.
+    for batch in (2, None) if can_double else (None,):
+        with suppress(Exception):
+            return _trace(model, True, batch, with_training)
+    with blame(f"Running the model on an input of {[list(shape) for shape in model.shapes] or 'examples'}"):
+        return _trace(model, False, None, with_training)
+
+
+def _trace(model: Model, is_hollow: bool, batch: int | None, with_training: bool) -> Trace:
+    module, recorder = model.module, Recorder(is_hollow)
+    tensors: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors_of(module).items():
+        if id(tensor) not in recorder.names:
+            tensors[name], recorder.names[id(tensor)] = tensor, name
+            sizes = enumerate(tensor.shape)
+            dims = tuple(
+                dim_of(recorder.ledger.fresh(n, Axis(name, i))) if n > 1 else FIXED for i, n in sizes
+            )
+            recorder.weights[id(tensor)] = Flow(tensor.shape, dims)
+    scales = _handwritten_scales(module, recorder)
+    tracer = _Tracer(recorder)
+    with assigned(module, {scale: torch.zeros_like(scale) for scale in scales if is_hollow}):
+        result = tracer.run(module.eval(), model.inputs(batch))
+    calls, shapes = list(recorder.calls), [tensor.shape for tensor in tensors_in(result)]
+    macs, steps = recorder.fixed_macs // (batch or 1), len(recorder.sequence)
+    for call in calls:
+        call.macs //= batch or 1
+        macs += call.macs
+
+    def unused() -> list[str]:
+        is_layer = {name: isinstance(t, nn.Parameter) and t.ndim > 1 for name, t in tensors.items()}
+        return [name for name, tensor in tensors.items() if is_layer[name] and id(tensor) not in tracer.used]
+
+    if with_training and unused():  # an auxiliary head, say
+        # If it needs targets to train, what stays unused is protected by its size.
+        with suppress(Exception), assigned(module, {}):
+            tracer.run(module.train(), model.inputs(batch))
+    return Trace(tensors, recorder, calls, macs, batch, shapes, steps, unused())
+
+
+def run_hollow(module: nn.Module, inputs: Inputs) -> Any:
+    """A forward pass for its shapes and errors alone."""
+    return _Tracer(Recorder(hollow=True), follow=False).run(module, inputs)
+
+
+def _handwritten_scales(module: nn.Module, recorder: Recorder) -> list[torch.Tensor]:
+    """Frozen BatchNorms and RMS norms are written as plain arithmetic, so only their module gives them away."""
+    scales = []
+    for layer in module.modules():
+        scale = layer._parameters.get("weight", layer._buffers.get("weight"))
+        is_builtin = isinstance(layer, nn.modules.batchnorm._NormBase | nn.LayerNorm | nn.GroupNorm)
+        if scale is not None and scale.ndim == 1 and "Norm" in type(layer).__name__ and not is_builtin:
+            role: Role = "bn" if "running_var" in layer._buffers else "ln"
+            recorder.handwritten[id(scale)] = role
+            scales.append(scale)
+    return scales
+
+
+@contextmanager
+def inference() -> Iterator[None]:
+    """No gradients, the same random numbers every time, and no fused kernel that hides a layer."""
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode():
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+
+
+@lru_cache(maxsize=4096)
+def _signature(function: Any) -> tuple[str, tuple[str, ...], dict[str, Any], bool]:
+    schema = function._schema
+    name = schema.name.partition("::")[2]
+    defaults = {a.name: a.default_value if a.has_default_value() else None for a in schema.arguments}
+    return name.removesuffix("_"), tuple(defaults), defaults, torch.Tag.pointwise in function.tags
+
+
+class _Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """In inference mode this sees `linear` and `chunk` themselves, before they become lower operations."""
+
+    def __init__(self, recorder: Recorder, follow: bool = True) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.recorder, self.follow = recorder, follow
+        self.used: set[int] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # shielding the mode from the compiler would import it, which takes a second
+
+    def run(self, module: nn.Module, inputs: Inputs) -> Any:
+        recorder = self.recorder
+        for tensor in tensors_in((inputs.args, inputs.kwargs)):
+            recorder.remember(tensor, Flow(tensor.shape, (FIXED,) * tensor.ndim, is_weight=False))
+        with ExitStack() as hooks:
+            for path, layer in module.named_modules() if self.follow else ():
+                hooks.enter_context(layer.register_forward_pre_hook(partial(self._enter, path), prepend=True))
+                hooks.enter_context(layer.register_forward_hook(self._leave, always_call=True))
+            with inference(), self:
+                result = inputs.run(module)
+        for tensor in tensors_in(result):
+            recorder.ledger.pin(*recorder.flow(tensor).dims, reason=OUTPUT)
+        return result
+
+    def _enter(self, path: str, *_: Any) -> None:
+        self.recorder.modules.append(path)
+
+    def _leave(self, *_: Any) -> None:
+        self.recorder.modules.pop()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self.recorder, kwargs or {}
+        name, parameters, defaults, is_pointwise = _signature(func)
+        rule = RULES.get(name) or (shape_rules.pointwise if is_pointwise else None)
+        if rule is None:
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        arguments = defaults | dict(zip(parameters, args, strict=False)) | kwargs
+        tensors = _tensors(arguments.values())
+        inputs = [recorder.flow(tensor) for tensor in tensors]
+        result = hollow.output(recorder, func, name, arguments) if recorder.hollow else None
+        if result is None:
+            result = func(*args, **kwargs)
+        op = Op(name, arguments, inputs, _tensors([result]))
+        dims = self._apply(rule or shape_rules.unknown, op, tensors) if self.follow and op.outputs else ()
+        is_weight = all(flow.is_weight for flow in inputs)
+        sources = self._sources(op) if self.follow and op.outputs else ()
+        for tensor in op.outputs:
+            own = dims if len(dims) == tensor.ndim else (FIXED,) * tensor.ndim
+            recorder.remember(tensor, Flow(tensor.shape, own, is_weight, sources))
+        return result
+
+    def _apply(self, rule: shape_rules.Rule, op: Op, tensors: Sequence[torch.Tensor]) -> Any:
+        recorder = self.recorder
+        recorder.op_name = op.name
+        recorder.is_discrete |= op.name in DISCRETE
+        recorder.is_chain &= sum(not flow.is_weight for flow in op.inputs) < 2
+        self.used.update(id(tensor) for tensor in tensors if id(tensor) in recorder.names)
+        for tensor, flow in zip(tensors, op.inputs, strict=True):
+            if role := recorder.handwritten.get(id(tensor)):
+                recorder.give_role(flow.dims[0], role)
+        return rule(recorder, op)
+
+    def _sources(self, op: Op) -> tuple[tuple[LayerCall, int], ...]:
+        if op.name == "convolution" or (op.name == "linear" and op.outputs[0].ndim == 2):
+            return tuple((call, 0) for call in self.recorder.calls[-1:] if op.inputs[1].is_weight)
+        if op.name in TRANSPARENT:
+            return op.inputs[0].sources
+        if op.name == "add" and op.arguments.get("alpha") == 1:
+            same_size = (flow for flow in op.inputs if flow.shape[:2] == op.outputs[0].shape[:2])
+            return tuple(source for flow in same_size for source in flow.sources)[:1000]
+        sources, start = [], 0
+        for flow in op.inputs if op.name == "cat" and op.arguments["dim"] == 1 else ():
+            sources += [(call, start + offset) for call, offset in flow.sources]
+            start += flow.shape[1] if len(flow.shape) > 1 else 0
+        return tuple(sources[:1000])
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found

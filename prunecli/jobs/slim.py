@@ -1,0 +1,156 @@
+"""`slim`: remove channels, and write the smaller model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, Unpack
+
+from prunecli.channels import summary
+from prunecli.channels.constraints import apply_globs, config_changes, config_widths, without_setting
+from prunecli.channels.cut import default_importance, find_cut
+from prunecli.channels.groups import Graph, Group, find_groups
+from prunecli.channels.importance import Importance
+from prunecli.channels.rewrite import Rewritten, rewrite
+from prunecli.channels.selection import Target
+from prunecli.channels.trace import trace
+from prunecli.checkpoint.destination import choose_destination
+from prunecli.checkpoint.manifest import Manifest
+from prunecli.checkpoint.reader import Source, open_checkpoint
+from prunecli.checkpoint.table import Checkpoint
+from prunecli.errors import InputError
+from prunecli.jobs import output as outputs
+from prunecli.jobs.common import choose_source, find_spec
+from prunecli.jobs.modelling import ModelFlags, model_of, model_settings
+from prunecli.jobs.report import describe
+from prunecli.models.loader import Model
+from prunecli.reporting.report import Report
+from prunecli.spec import SLIM_TARGETS, PathLike, ReportSpec, Section, SlimSpec, cfg_list, inherit, override
+from prunecli.usercode import is_code_reference, load_code
+
+
+def slim(
+    checkpoint: "Source | None" = None,
+    *,
+    output: PathLike | None = None,
+    keep: float | None = None,
+    macs: float | None = None,
+    params: float | None = None,
+    cfg: str | Sequence[int | str] | None = None,
+    importance: str | Callable[..., Any] | None = None,
+    scope: str | None = None,
+    round_to: int | None = None,
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    key: str | None = None,
+    seed: int | None = None,
+    config: PathLike | None = None,
+    no_config: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    quiet: bool = False,
+    **model_flags: Unpack[ModelFlags],
+) -> Report:
+    """Slim a checkpoint into a new one, or a live module in place. The keywords are the command's flags."""
+    spec, spec_name = find_spec(config, no_config, quiet)
+    settings = inherit(spec.slim, spec, Section)
+    if (keep, macs, params, cfg) != (None,) * 4:
+        settings = replace(settings, keep=None, macs=None, params=None, cfg=None)
+    settings = override(
+        settings,
+        output=output,
+        keep=keep,
+        macs=macs,
+        params=params,
+        cfg=cfg,
+        importance=importance,
+        scope=scope,
+        round_to=round_to,
+        include=include,
+        exclude=exclude,
+        key=key,
+        seed=seed,
+    )
+    if not settings.layers and all(getattr(settings, name) is None for name in SLIM_TARGETS):
+        raise InputError("Give a target: --keep 0.7, --macs 0.5, --params 0.5 or --cfg 4,A,11,A.")
+    source = choose_source(checkpoint, settings, "slim")
+
+    with ExitStack() as resources:
+        opened = open_checkpoint(source, settings.key, resources, quiet)
+        destination = None
+        if opened.path or settings.output:
+            destination = choose_destination(opened, settings.output, "slim", force or dry_run)
+        model = model_of(opened, source, model_settings(spec.model, model_flags))
+        graph = find_groups(trace(model), model)
+
+        ranking = _ranking(settings, graph)
+        left_alone, own_shares = apply_globs(graph, model, settings)
+        by_setting = config_widths(graph, model, opened) if settings.scope != "global" else {}
+        left_alone = without_setting(graph, by_setting) | left_alone
+        target = _target(settings, own_shares, list(by_setting.values()))
+        cut = find_cut(model, graph, ranking, target, left_alone, settings.seed or 0, quiet)
+
+        before = describe(opened, ReportSpec(), quiet).totals
+        is_global = isinstance(target, Target) and not target.per_layer and not by_setting
+        report = summary.describe_cut(model, graph, cut, ranking, is_global)
+        macs_after = summary.macs_after(graph, cut)
+        changes = config_changes(model, graph, cut, by_setting)
+        notes = summary.notes_on(graph, cut, ranking, was_default=settings.importance is None)
+        is_users = opened.path is None or model_flags.get("model") is model.module
+        result = rewrite(opened, model, graph, cut, changes, in_place=is_users and not dry_run)
+        after = describe(result.checkpoint, ReportSpec(), quiet)
+        assert before and after.totals
+        size = before.bytes - opened.tensor_bytes + result.checkpoint.tensor_bytes
+        notes = (*result.notes, *notes)
+        if destination and not dry_run:
+            manifest = _manifest(opened, model, result, settings)
+            size, written_notes = outputs.write(result.checkpoint, destination, manifest, resources, quiet)
+            notes = (*written_notes, *_loading_notes(opened, bool(changes) or not cut.choice), *notes)
+
+    return replace(
+        report,
+        input=opened.source,
+        output=str(destination.path) if destination else None,
+        spec=spec_name,
+        dry_run=dry_run,
+        before=replace(before, macs=graph.trace.macs),
+        totals=replace(after.totals, macs=macs_after, bytes=size),
+        tensors=after.tensors,
+        cfg=result.cfg or report.cfg,
+        notes=notes,
+    )
+
+
+def _ranking(settings: SlimSpec, graph: Graph) -> Importance:
+    choice = settings.importance or default_importance(graph)
+    return load_code(choice) if isinstance(choice, str) and is_code_reference(choice) else choice
+
+
+def _target(
+    settings: SlimSpec, own_shares: Mapping[Group, float], equal: Sequence[Sequence[Group]]
+) -> Target | Sequence[int | str]:
+    if settings.cfg is not None:
+        return cfg_list(settings.cfg)
+    measure = "macs" if settings.macs else "params" if settings.params else "keep"
+    share = settings.macs or settings.params or settings.keep or 1.0
+    return Target(measure, share, settings.scope == "layer", settings.round_to, own_shares, equal)
+
+
+def _manifest(checkpoint: Checkpoint, model: Model, result: Rewritten, settings: SlimSpec) -> Manifest:
+    earlier = checkpoint.manifest or Manifest()
+    shared = ("keep", "macs", "params", "scope", "round_to", "seed", "include", "exclude", "layers")
+    return Manifest(
+        {name: entry for name, entry in earlier.tensors.items() if name not in result.shapes},
+        spec={
+            **earlier.spec,
+            "slim": {name: getattr(settings, name) for name in shared if getattr(settings, name)},
+        },
+        model=model.record,
+        slimmed={**earlier.slimmed, **result.shapes},
+        groups={**earlier.groups, **result.groups},
+    )
+
+
+def _loading_notes(checkpoint: Checkpoint, config_fits: bool) -> tuple[str, ...]:
+    if checkpoint.path and checkpoint.path.is_dir() and not config_fits:
+        return ("config.json cannot describe the new widths, so load the output with `prunecli.load`.",)
+    return ()

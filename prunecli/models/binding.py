@@ -1,0 +1,201 @@
+"""Matching a module's tensors to a checkpoint's, whatever prefixes training added to the keys."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from prunecli.checkpoint.live import describe_module
+from prunecli.checkpoint.table import Checkpoint, ModuleInfo, StateDict
+from prunecli.checkpoint.tensor import Shape
+from prunecli.errors import InputError
+from prunecli.models import huggingface
+from prunecli.sparsity.kinds import dotless_twins
+from prunecli.sparsity.weights import find_weights
+
+_WRAPPERS = re.compile(r"(^|(?<=\.))((module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.)+")
+_LISTED = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """One copy of the model's weights in a checkpoint."""
+
+    state_dict: StateDict
+    keys: Mapping[str, str]  # the module's key to the checkpoint's
+    masks: Mapping[str, str]  # the module's key to a pruning mask that the module itself lacks
+    followers: Mapping[str, Sequence[str]]  # the module's key to masks and the like, of the same shape
+    problems: Sequence[str] = ()  # why it is not a whole copy
+
+    def name(self, key: str) -> str:
+        return self.state_dict.prefix + self.keys[key]
+
+    def shape(self, key: str) -> Shape:
+        return self.state_dict.tensors[self.keys[key]].shape
+
+
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and saved buffers themselves; a tied one appears under each of its names."""
+    return {key: value for key, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+
+
+def bind(module: nn.Module, checkpoint: Checkpoint, by_order: bool = False) -> list[Binding]:
+    """Every copy of the module's weights. The first is whole, and among those that --key chose."""
+    tensors = tensors_of(module)
+    if not tensors:
+        raise InputError(f"{type(module).__name__} has no weights. Check the model.")
+    is_folder = checkpoint.path is not None and checkpoint.path.is_dir()
+    bindings = []
+    for state_dict in (*checkpoint.state_dicts, *checkpoint.unchosen):
+        if is_folder and huggingface.is_hugging_face(module):
+            bindings.append(_bind_converted(module, tensors, state_dict))
+            continue
+        found = list(_bind_by_name(tensors, state_dict))
+        if by_order and all(binding.problems for binding in found):
+            found = [*_bind_by_order(tensors, state_dict), *found]
+        bindings += found
+    chosen = [binding for binding in bindings if binding.state_dict in checkpoint.state_dicts]
+    best = min(chosen, key=lambda binding: (len(binding.problems), len(resized(tensors, binding))))
+    if best.problems:
+        raise mismatch(checkpoint.source, [*best.problems, *shape_problems(tensors, best)])
+    # A partial copy, such as an EMA of the parameters only, counts if it is most of the model.
+    copies = [
+        other
+        for other in bindings
+        if other is not best
+        and 3 * len(other.keys) >= len(best.keys)
+        and all(key in best.keys and other.shape(key) == best.shape(key) for key in other.keys)
+    ]
+    return [best, *copies]
+
+
+def module_paths(binding: Binding) -> dict[str, str]:
+    """From the path of each module that has weights to its path in the checkpoint."""
+    paths = {key.rpartition(".")[0]: saved.rpartition(".")[0] for key, saved in binding.keys.items()}
+    wrapped = ".parametrizations."
+    return {"": ""} | {
+        f".{own}".partition(wrapped)[0][1:]: f".{saved}".partition(wrapped)[0][1:]
+        for own, saved in paths.items()
+    }
+
+
+def described_modules(module: nn.Module, copies: Sequence[Binding]) -> dict[StateDict, dict[str, ModuleInfo]]:
+    layers = dict(module.named_modules(remove_duplicate=False))
+    described: dict[StateDict, dict[str, ModuleInfo]] = {}
+    for copy in copies:
+        own = {
+            saved: describe_module(layers[path])
+            for path, saved in module_paths(copy).items()
+            if path in layers
+        }
+        described.setdefault(copy.state_dict, {}).update(own)
+    return described
+
+
+def shape_problems(tensors: Mapping[str, torch.Tensor], binding: Binding) -> list[str]:
+    return [
+        f"{binding.keys[key]}: {list(binding.shape(key))} in the checkpoint, {list(tensors[key].shape)} in the model"
+        for key in resized(tensors, binding)
+    ]
+
+
+def mismatch(source: str, problems: Sequence[str]) -> InputError:
+    rest = [f"and {len(problems) - _LISTED} more"] if len(problems) > _LISTED else []
+    listing = "".join(f"\n  {line}" for line in (*problems[:_LISTED], *rest))
+    return InputError(f"The model does not fit {source}:{listing}\nCheck --model, --model-arg and --key.")
+
+
+def resized(tensors: Mapping[str, torch.Tensor], binding: Binding) -> list[str]:
+    return [key for key in binding.keys if binding.shape(key) != tensors[key].shape]
+
+
+def _bare(key: str) -> str:
+    return _WRAPPERS.sub("", key)
+
+
+def _bind_by_name(tensors: Mapping[str, torch.Tensor], state_dict: StateDict) -> Iterator[Binding]:
+    own = {_bare(key): key for key in tensors}
+    twins = dotless_twins({key: tensor.shape for key, tensor in state_dict.tensors.items()})
+    aliases = {**state_dict.aliases, **{key: f"model_ema.{twin[6:]}" for key, twin in twins.items()}}
+    saved = {_bare(aliases.get(key, key)): key for key in state_dict.tensors if key not in state_dict.cached}
+    # The longest key is the least likely to end another by chance.
+    anchor = max(own, key=lambda key: (key.endswith("weight"), len(key)))
+    anchors = (anchor, f"{anchor}_orig")
+    prefixes = {key[: -len(end)]: None for key in saved for end in anchors if f".{key}".endswith(f".{end}")}
+    for prefix in prefixes or [""]:
+        nested = tuple(other for other in prefixes if other != prefix and other.startswith(prefix))
+        under = {
+            key[len(prefix) :]: saved[key]
+            for key in saved
+            if key.startswith(prefix) and not key.startswith(nested)
+        }
+        keys = {own[key]: saved_key for key, saved_key in under.items() if key in own}
+        extra = {saved_key: key for key, saved_key in under.items() if key not in own}
+        yield _complete(
+            tensors,
+            state_dict,
+            keys,
+            {key: own.get(bare.removesuffix("_orig")) for key, bare in extra.items()},
+        )
+
+
+def _complete(
+    tensors: Mapping[str, torch.Tensor],
+    state_dict: StateDict,
+    keys: dict[str, str],
+    extra: dict[str, str | None],
+) -> Binding:
+    """Account for masks and Apex buffers, then list what is missing or left over.
+
+    `extra` maps each unmatched key of the checkpoint to the module's key for it, if it is a `weight_orig`.
+    """
+    masks: dict[str, str] = {}
+    followers: dict[str, list[str]] = {}
+    owners = {saved_key: key for key, saved_key in keys.items()}
+    for weight in find_weights(state_dict):
+        key = owners.get(weight.key)
+        if key is None and "mask" in weight.companions and (key := extra.get(weight.key)):
+            keys[key], masks[key] = weight.key, weight.companions["mask"]
+            del extra[weight.key]
+        for role, name in weight.companions.items() if key else ():
+            if key and name not in owners and role != "gain":
+                followers.setdefault(key, []).append(name)
+                extra.pop(name, None)
+    present = {id(tensors[key]) for key in keys}
+    problems = [
+        f"{key}: missing from the checkpoint; {list(tensor.shape)} in the model"
+        for key, tensor in tensors.items()
+        if id(tensor) not in present and not key.endswith("num_batches_tracked")
+    ]
+    # Counters and index buffers come and go between library versions; weights do not.
+    problems += [
+        f"{key}: {list(tensor.shape)} in the checkpoint; not in the model"
+        for key in extra
+        if (tensor := state_dict.tensors[key]).dtype.layout
+        and (tensor.numel > 1 or key.endswith(("weight", "bias")))
+    ]
+    return Binding(state_dict, keys, masks, followers, problems)
+
+
+def _bind_by_order(tensors: Mapping[str, torch.Tensor], state_dict: StateDict) -> Iterator[Binding]:
+    """For the built-in chain, whose checkpoint was saved by the user's own class under other names."""
+    keys = dict(zip(tensors, state_dict.tensors, strict=False))
+    is_alike = all(key.rpartition(".")[2] == saved.rpartition(".")[2] for key, saved in keys.items())
+    if is_alike and len(tensors) == len(state_dict.tensors):
+        yield Binding(state_dict, keys, {}, {})
+
+
+def _bind_converted(module: nn.Module, tensors: Mapping[str, torch.Tensor], state_dict: StateDict) -> Binding:
+    """transformers renames some tensors as it loads them. Those that it fuses or splits stay unbound."""
+    base = f"{module.base_model_prefix}."
+    saved = {key.removeprefix(base): key for key in state_dict.tensors}
+    handles = {key: tensor.detach() for key, tensor in tensors.items()}
+    key_of = {id(handle): key for key, handle in handles.items()}
+    keys = {key: saved[key.removeprefix(base)] for key in tensors if key.removeprefix(base) in saved}
+    for name, handle in huggingface.as_on_disk(module, handles).items():
+        if id(handle) in key_of and name.removeprefix(base) in saved:
+            keys[key_of[id(handle)]] = saved[name.removeprefix(base)]
+    keys = {key: keys[key] for key in tensors if key in keys}
+    return Binding(state_dict, keys, {}, {}, () if keys else [f"none of its keys are in {state_dict.place}"])

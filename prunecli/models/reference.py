@@ -1,0 +1,113 @@
+"""Building the module that a model reference names."""
+
+import importlib
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from prunecli.errors import InputError, suggestion
+from prunecli.models.chain import Chain
+from prunecli.usercode import blame, is_code_reference, load_code
+
+Factory = Callable[..., Any]
+_REGISTERED = re.compile(r"cfg|(timm|torchvision):[\w.-]+")
+_LOADS_SOMETHING = re.compile(r"pretrained|weights|checkpoint|path|dir|file|url|hub|cache|device")
+
+
+def is_registered(reference: object) -> bool:
+    """Whether it names an architecture and nothing else, so that a checkpoint may carry it."""
+    return isinstance(reference, str) and _REGISTERED.fullmatch(reference) is not None
+
+
+def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that a checkpoint may carry: numbers and bare words, under names that load nothing."""
+
+    def is_plain(value: Any, depth: int = 0) -> bool:
+        if isinstance(value, list | tuple):
+            return depth < 3 and all(is_plain(item, depth + 1) for item in value)
+        return (
+            re.fullmatch(r"\w*", value) is not None
+            if isinstance(value, str)
+            else isinstance(value, int | float | None)
+        )
+
+    return {name: v for name, v in arguments.items() if is_plain(v) and not _LOADS_SOMETHING.search(name)}
+
+
+def require_package(name: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(
+            f"This needs {name} ({error}). Install it with prunecli's `{extra}` extra."
+        ) from error
+
+
+def find_factory(reference: str | Factory) -> Factory:
+    if not isinstance(reference, str):
+        return reference
+    library, _, name = reference.partition(":")
+    if reference == "cfg":
+        return Chain
+    if library == "timm":
+        timm = require_package("timm", "vision")
+        if not is_registered(reference) or not timm.is_model(name):
+            raise InputError(f"timm has no model '{name}'.{suggestion(name, timm.list_models())}")
+        return lambda **arguments: timm.create_model(name, **arguments)
+    if library == "torchvision":
+        return _torchvision_factory(name)
+    if not is_code_reference(reference):
+        raise InputError(
+            f"'{reference}' is not a model. Use timm:NAME, torchvision:NAME, cfg or file.py:Class."
+        )
+    return load_code(reference)
+
+
+def _torchvision_factory(name: str) -> Factory:
+    models = require_package("torchvision", "vision").models
+    if name.lower() not in models.list_models():
+        raise InputError(f"torchvision has no model '{name}'.{suggestion(name, models.list_models())}")
+    builder = models.get_model_builder(name)
+    # Detection and segmentation builders download a backbone unless told not to.
+    offline = {"weights_backbone": None} if takes(builder, "weights_backbone") else {}
+    return lambda **arguments: builder(**offline | arguments)
+
+
+def takes(factory: Factory, parameter: str) -> bool:
+    try:
+        return parameter in inspect.signature(factory).parameters
+    except ValueError:
+        return False
+
+
+def build(factory: Factory, arguments: Mapping[str, Any], label: str, initialise: bool = False) -> nn.Module:
+    """Unless `initialise` is set, the weights are left unwritten: a checkpoint is about to replace them."""
+    with blame(f"Building {label}"), warnings.catch_warnings(), _Initialisation(initialise):
+        warnings.simplefilter("ignore", FutureWarning)
+        module = factory(**arguments)
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{label} returned {type(module).__name__}. It must return an nn.Module.")
+    return module
+
+
+class _Initialisation(TorchFunctionMode):
+    """Skips in-place fills of weight matrices. The meta device would lose unsaved buffers and ties."""
+
+    def __init__(self, enabled: bool) -> None:
+        super().__init__()
+        self.enabled = enabled
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        name = getattr(func, "__name__", "")
+        is_fill = name.endswith(("uniform_", "normal_")) or name in ("erfinv_", "mul_", "add_", "clamp_")
+        if is_fill and not self.enabled and isinstance(target, nn.Parameter) and target.ndim > 1:
+            return target
+        return func(*args, **kwargs)

@@ -1,0 +1,84 @@
+"""Giving a module's tensors new contents and shapes, with the attributes that describe them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+Attributes = Mapping[str, Mapping[str, Any]]
+
+
+def assign(module: nn.Module, values: Mapping[torch.Tensor, torch.Tensor]) -> Attributes:
+    """The tensors stay the same objects, so ties hold. Returns the attributes that changed, by module."""
+    reshaped = {tensor for tensor, value in values.items() if tensor.shape != value.shape}
+    for tensor, value in values.items():
+        if tensor in reshaped:
+            tensor.grad = None
+        tensor.data = value
+    changes: dict[str, dict[str, Any]] = {}
+    for path, layer in module.named_modules() if reshaped else ():
+        main = _main_tensor(layer)
+        if main is not None and main in reshaped:
+            changes[path] = {
+                name: v for name, v in _sizes(layer, main.shape).items() if vars(layer)[name] != v
+            }
+            vars(layer).update(changes[path])
+    return changes
+
+
+@contextmanager
+def assigned(module: nn.Module, values: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[Attributes]:
+    """Assign for a while. Modes, caches and statistics that a forward pass changes are put back too."""
+    buffers = {buffer: buffer.clone() for buffer in module.buffers() if buffer.ndim < 2}
+    values = buffers | dict(values)
+    originals = [(tensor, tensor.data, tensor.grad if tensor.is_leaf else None) for tensor in values]
+    attributes = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
+    containers = [
+        (value, value.copy())
+        for _, saved in attributes
+        for name, value in saved.items()
+        if type(value) in (dict, list) and name not in ("_parameters", "_modules")
+    ]
+    try:
+        yield assign(module, values)
+    finally:
+        for tensor, data, grad in originals:
+            tensor.data = data
+            tensor.grad = grad
+        for current, saved in (*attributes, *containers):
+            current.clear()
+            current.update(saved) if isinstance(current, dict) else current.extend(saved)
+
+
+def _main_tensor(layer: nn.Module) -> torch.Tensor | None:
+    own = {**layer._buffers, **layer._parameters}
+    if (
+        "parametrizations" in layer._modules
+        and "weight" in (wrapped := layer.get_submodule("parametrizations"))._modules
+    ):
+        own |= wrapped.get_submodule("weight")._parameters
+    names = ("weight", "weight_orig", "weight_v", "original", "original1", "running_mean")
+    return next((own[name] for name in names if own.get(name) is not None), None)
+
+
+def _sizes(layer: nn.Module, shape: torch.Size) -> dict[str, Any]:
+    """By attribute rather than class, so that subclasses and look-alikes are covered."""
+    known = vars(layer)
+    sizes: dict[str, Any] = {}
+    if len(shape) > 2 and {"in_channels", "out_channels", "groups"} <= known.keys():
+        groups, transposed = known["groups"], known.get("transposed")
+        if groups == known["in_channels"] > 1:  # depthwise: a group for each input
+            groups = shape[0] if transposed else shape[0] * groups // known["out_channels"]
+        first, second = shape[0], shape[1] * groups
+        inputs, outputs = (first, second) if transposed else (second, first)
+        sizes = {"in_channels": inputs, "out_channels": outputs, "groups": groups}
+    elif len(shape) == 2:
+        sizes = {"out_features": shape[0], "in_features": shape[1], "nx": shape[0], "nf": shape[1]}
+        sizes["embedding_dim"] = shape[1]
+    elif len(shape) == 1:
+        sizes = dict.fromkeys(("num_features", "num_channels", "num_parameters"), shape[0])
+    if "normalized_shape" in known:
+        sizes["normalized_shape"] = shape[0] if isinstance(known["normalized_shape"], int) else tuple(shape)
+    return {name: size for name, size in sizes.items() if name in known}
