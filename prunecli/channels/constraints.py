@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from prunecli.channels.cfg import width
 from prunecli.channels.cut import Cut
 from prunecli.channels.groups import Graph, Group
+from prunecli.channels.importance import Importance, ranked_axes
 from prunecli.channels.labels import Axis
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.globs import Named, matching, matching_any
@@ -55,7 +56,7 @@ def output_side(group: Group) -> list[Axis]:
     return [axis for axis in group.axes if axis not in group.roles["input"] or axis in group.roles["output"]]
 
 
-def config_widths(graph: Graph, model: Model, checkpoint: Checkpoint) -> BySetting:
+def config_widths(graph: Graph, model: Model, checkpoint: Checkpoint, importance: Importance) -> BySetting:
     """One number in config.json sets the width of every MLP, so `from_pretrained` needs them equal."""
     if not huggingface.is_hugging_face(model.module):
         return {}
@@ -63,7 +64,8 @@ def config_widths(graph: Graph, model: Model, checkpoint: Checkpoint) -> BySetti
     found: dict[tuple[str, ...], list[Group]] = {}
     for group in graph.groups:
         keys = tuple(key for key, value in settings.items() if value == len(group.channels))
-        if keys and not group.pinned:
+        is_mlp = graph.trace.tensors[group.first_layer.tensor].ndim == 2
+        if keys and is_mlp and not group.pinned and ranked_axes(group, importance):
             found.setdefault(keys, []).append(group)
     return found
 

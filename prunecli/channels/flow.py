@@ -34,6 +34,7 @@ class LayerCall:
     # Given how much of each input channel is taken away, what each output loses on average.
     response: Callable[[torch.Tensor], torch.Tensor] | None = None
     constants: torch.Tensor | None = None  # what each input channel carries once its scale is zero
+    module: str = ""  # the path of the module that made the call
     bias: str | None = None
     running_means: list[tuple[str, int]] = field(default_factory=list)  # BatchNorms reached, and where
 

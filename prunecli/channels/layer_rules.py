@@ -82,6 +82,7 @@ def _record(recorder: Recorder, op: Op, call: LayerCall, x: torch.Tensor, channe
     if recorder.hollow and call.response and labels_in(call.inputs) and x.numel():
         others = [axis for axis in range(x.ndim) if axis != channel_axis % x.ndim]
         call.constants = x.mean(others, dtype=torch.float32) if others else x.float().clone()
+    call.module = recorder.modules[-1] if recorder.modules else ""
     recorder.calls.append(call)
     recorder.widths += labels_in(call.outputs)
 

@@ -6,37 +6,28 @@ reads them. Every layer's output is compared, not only the model's, since an err
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from prunecli.channels.flow import Site
 from prunecli.channels.groups import Graph, Group
-from prunecli.channels.labels import Axis
+from prunecli.channels.probe import Run, Values, probe
 from prunecli.channels.reindex import Choice, Indices, indices_for, reindex
-from prunecli.channels.trace import inference, run_hollow
+from prunecli.channels.trace import run_hollow
 from prunecli.errors import InputError
 from prunecli.models.inputs import tensors_in
 from prunecli.models.loader import Model
 from prunecli.models.resize import assigned
-
-Values = dict[torch.Tensor, torch.Tensor]
 
 
 class Failure(NamedTuple):
     problem: str
     sites: Sequence[Site] = ()  # where it was raised, innermost first
     is_numerical: bool = False
-
-
-class _Run(NamedTuple):
-    outputs: list[torch.Tensor]
-    samples: list[tuple[Axis, torch.Tensor]]  # of each layer's output, channels last
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +53,7 @@ class Prover:
                 slimmed = self._run(self._slimmed(exact_indices, {}))
         except Exception as error:
             return _failure(error)
-        return self._compare_values(slimmed, self._run(self._silenced(exact_indices)), exact_indices)
+        return self._compare_values(slimmed, self._run(self._stirred, exact_indices), exact_indices)
 
     def culprits(self, choice: Choice, failure: Failure) -> dict[Group, str]:
         """The groups whose cut breaks the model, each with the reason."""
@@ -116,41 +107,8 @@ class Prover:
             values[tensor] = sliced[name] if is_ready else reindex(values.get(tensor, tensor), own)
         return values
 
-    def _silenced(self, indices: Indices) -> Values:
-        values = dict(self._stirred)
-        for axis in self.graph.trace.recorder.roles["input"]:
-            if axis.dim in indices.get(axis.tensor, {}):
-                tensor = self.graph.trace.tensors[axis.tensor]
-                mask = tensor.new_zeros(tensor.shape[axis.dim])
-                mask[indices[axis.tensor][axis.dim]] = 1
-                values[tensor] = values.get(tensor, tensor).detach() * mask.view(
-                    -1, *[1] * (tensor.ndim - axis.dim - 1)
-                )
-        return values
-
-    def _run(self, values: Values) -> _Run:
-        module, samples = self.model.module, []
-        outputs = {axis.tensor: axis for axis in self.graph.trace.recorder.roles["output"]}
-
-        def sample(axis: Axis, layer: nn.Module, inputs: Any, output: Any) -> None:
-            if isinstance(output, torch.Tensor) and output.numel():
-                positions = output.movedim(-1 - len(getattr(layer, "kernel_size", ())), -1).unsqueeze(0)
-                picks = tuple(torch.linspace(0, n - 1, 5).long() for n in positions.shape[:-1])
-                samples.append((axis, positions[picks].double()))
-
-        with assigned(module, values), ExitStack() as hooks:
-            for layer in module.modules():
-                name = self.graph.trace.recorder.names.get(id(layer._parameters.get("weight")))
-                is_plain = getattr(layer, "groups", 1) == 1 or not getattr(layer, "transposed", False)
-                if (
-                    name in outputs
-                    and is_plain
-                    and type(layer).forward.__module__.startswith(("torch.", "transformers."))
-                ):
-                    hooks.enter_context(layer.register_forward_hook(partial(sample, outputs[name])))
-            inputs = self.model.inputs(self.graph.trace.batch)
-            with inference():
-                return _Run(list(tensors_in(inputs.run(module.eval()))), samples)
+    def _run(self, values: Values, silenced: Indices | None = None) -> Run:
+        return probe(self.model, self.graph, values, silenced)
 
     def _check_shapes(self, choice: Choice) -> Failure | None:
         values = self._slimmed(indices_for(self.graph, choice), {})
@@ -178,7 +136,7 @@ class Prover:
             return _failure(error)
         return None
 
-    def _check_finite(self, slimmed: _Run) -> Failure | None:
+    def _check_finite(self, slimmed: Run) -> Failure | None:
         dense = self._run(self._stirred)
         if not any(output.isfinite().any() for output in dense.outputs):
             raise InputError(
@@ -193,13 +151,9 @@ class Prover:
         is_same = trace.recorder.is_discrete or [output.shape for output in outputs] == trace.output_shapes
         return None if is_same else Failure("the output changes its shape")
 
-    def _compare_values(self, slimmed: _Run, silenced: _Run, indices: Indices) -> Failure | None:
+    def _compare_values(self, slimmed: Run, silenced: Run, indices: Indices) -> Failure | None:
         is_discrete = self.graph.trace.recorder.is_discrete
-        is_half = any(
-            tensor.dtype in (torch.float16, torch.bfloat16) for tensor in self.graph.trace.tensors.values()
-        )
-        on_cpu = self.model.device.type == "cpu"  # GPUs convolve in TF32
-        tolerance = 0.15 if is_half else 2e-3 if on_cpu else 2e-2
+        tolerance = 2e-3 if self.model.device.type == "cpu" else 2e-2  # GPUs convolve in TF32
         if len(slimmed.samples) != len(silenced.samples) and not is_discrete:
             return Failure("other layers run", is_numerical=True)
         for (axis, actual), (other, expected) in zip(slimmed.samples, silenced.samples, strict=False):
@@ -216,8 +170,9 @@ class Prover:
 def _is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
     if actual.shape != expected.shape or not torch.equal(actual.isfinite(), expected.isfinite()):
         return False
-    actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))
-    return bool((actual - expected).norm() <= tolerance * expected.norm())
+    if not expected.is_floating_point() or not expected.isfinite().all():
+        actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))
+    return bool(torch.dist(actual, expected) <= tolerance * expected.norm())
 
 
 def _failure(error: Exception) -> Failure:

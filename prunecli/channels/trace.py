@@ -117,17 +117,22 @@ def _signature(function: Any) -> tuple[str, tuple[str, ...], dict[str, Any], boo
     return name.removesuffix("_"), tuple(defaults), defaults, torch.Tag.pointwise in function.tags
 
 
-class _Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """In inference mode this sees `linear` and `chunk` themselves, before they become lower operations."""
-
-    def __init__(self, recorder: Recorder, follow: bool = True) -> None:
+class EagerMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.recorder, self.follow = recorder, follow
-        self.used: set[int] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # shielding the mode from the compiler would import it, which takes a second
+
+
+class _Tracer(EagerMode):  # type: ignore[no-untyped-call]
+    """In inference mode this sees `linear` and `chunk` themselves, before they become lower operations."""
+
+    def __init__(self, recorder: Recorder, follow: bool = True) -> None:
+        super().__init__()
+        self.recorder, self.follow = recorder, follow
+        self.used: set[int] = set()
 
     def run(self, module: nn.Module, inputs: Inputs) -> Any:
         recorder = self.recorder

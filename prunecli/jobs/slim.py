@@ -84,7 +84,7 @@ def slim(
 
         ranking = _ranking(settings, graph)
         left_alone, own_shares = apply_globs(graph, model, settings)
-        by_setting = config_widths(graph, model, opened) if settings.scope != "global" else {}
+        by_setting = config_widths(graph, model, opened, ranking) if settings.scope != "global" else {}
         left_alone = without_setting(graph, by_setting) | left_alone
         target = _target(settings, own_shares, list(by_setting.values()))
         cut = find_cut(model, graph, ranking, target, left_alone, settings.seed or 0, quiet)

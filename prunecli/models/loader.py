@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class Model:
 
     @property
     def device(self) -> torch.device:
-        return next(iter(tensors_of(self.module).values())).device
+        return next(chain(self.module.parameters(), self.module.buffers())).device
 
     @property
     def can_run(self) -> bool:
