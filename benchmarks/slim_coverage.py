@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import timm
@@ -27,7 +28,7 @@ from prunecli.models.inputs import default_shape, tensors_in
 from prunecli.models.reference import find_factory
 
 SMALL_FIRST = "zepto atto femto pico nano xxs xxt micro tiny _ti mini xs x0_ 0_5 b0 _t small _s 11 18 26 50 base _b".split()
-PEER_TIME_LIMIT_S = 60
+PEER_TIME_LIMIT_S = 30
 
 
 def families():
@@ -48,6 +49,17 @@ def families():
     ]
 
 
+def quick_shape(model, reference):
+    """The model's own input, or 256 pixels a side where that is larger and the model takes any size."""
+    shape = default_shape(model, reference, {})
+    smaller = (*shape[:-2], *(min(side, 256) for side in shape[-2:]))
+    with suppress(Exception), torch.no_grad():
+        if smaller != shape:
+            model(torch.randn(smaller))
+        return smaller
+    return shape
+
+
 def count(model):
     return sum(parameter.numel() for parameter in model.parameters())
 
@@ -64,12 +76,12 @@ def training_step(model, inputs):
 def with_prunecli(model, reference, shapes, inputs):
     dense = count(model)
     options = {"keep": 0.7, "input_shape": shapes, "no_config": True, "quiet": True}
-    plan = prunecli.slim(model, dry_run=True, **options)
-    importance = "l2" if any("--importance l2" in note for note in plan.notes) else plan.importance
     with tempfile.TemporaryDirectory() as folder:
         torch.save(model.state_dict(), path := Path(folder, "model.pt"))
-        written = prunecli.slim(path, model=reference, importance=importance, **options).output
-        reloaded = prunecli.load(written)
+        report = prunecli.slim(path, model=reference, **options)
+        if any("--importance l2" in note for note in report.notes):
+            report = prunecli.slim(path, model=reference, importance="l2", force=True, **options)
+        reloaded, importance = prunecli.load(report.output), report.importance
     start = time.perf_counter()
     prunecli.slim(model, importance=importance, **options)
     seconds = time.perf_counter() - start
@@ -136,7 +148,7 @@ def main(words):
     for reference in references:
         torch.manual_seed(0)
         model = find_factory(reference)().eval()
-        shapes = [default_shape(model, reference, {})] * (2 if "raft" in reference else 1)
+        shapes = [quick_shape(model, reference)] * (2 if "raft" in reference else 1)
         inputs = [torch.randn(2, *shape[1:]) for shape in shapes]
         ours, peer = attempt(with_prunecli, model, reference, shapes, inputs), (None, "")
         if "--no-peers" not in words:

@@ -6,18 +6,36 @@ from typing import TYPE_CHECKING, Any
 from prunecli.errors import InputError, PruneError
 
 if TYPE_CHECKING:
+    from prunecli.jobs.finetune import finetune
     from prunecli.jobs.load import load
     from prunecli.jobs.report import report
     from prunecli.jobs.restore import restore
     from prunecli.jobs.slim import slim
     from prunecli.jobs.sparsify import sparsify
     from prunecli.reporting.report import Report
+    from prunecli.training.masks import keep_sparse
+    from prunecli.training.penalty import bn_penalty
 
-__all__ = ["InputError", "PruneError", "Report", "load", "report", "restore", "slim", "sparsify"]
+__all__ = [
+    "InputError",
+    "PruneError",
+    "Report",
+    "bn_penalty",
+    "finetune",
+    "keep_sparse",
+    "load",
+    "report",
+    "restore",
+    "slim",
+    "sparsify",
+]
 
 # Imported on first use, so that `--help` does not wait for NumPy.
 _HOMES = {
     "Report": "reporting.report",
+    "bn_penalty": "training.penalty",
+    "finetune": "jobs.finetune",
+    "keep_sparse": "training.masks",
     "load": "jobs.load",
     "slim": "jobs.slim",
     "report": "jobs.report",

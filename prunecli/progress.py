@@ -11,7 +11,9 @@ _LOG_INTERVAL_S = 10.0
 
 
 @contextmanager
-def progress(label: str, total: int, quiet: bool) -> Iterator[Callable[[int], None]]:
+def progress(
+    label: str, total: int, quiet: bool, status: Callable[[], str] = str
+) -> Iterator[Callable[[int], None]]:
     """Yield a function that any thread calls with the amount of work it has just finished."""
     if quiet:
         yield lambda amount: None
@@ -29,7 +31,9 @@ def progress(label: str, total: int, quiet: bool) -> Iterator[Callable[[int], No
         return min(done / max(total, 1), 1.0)
 
     show = _show_bar if sys.stderr.isatty() else _show_lines
-    painter = threading.Thread(target=show, args=(label, share, finished), daemon=True)
+    painter = threading.Thread(
+        target=show, args=(lambda: f"{label} {status()}".strip(), share, finished), daemon=True
+    )
     painter.start()
     try:
         yield advance
@@ -38,19 +42,19 @@ def progress(label: str, total: int, quiet: bool) -> Iterator[Callable[[int], No
         painter.join()
 
 
-def _show_bar(label: str, share: Callable[[], float], finished: threading.Event) -> None:
+def _show_bar(label: Callable[[], str], share: Callable[[], float], finished: threading.Event) -> None:
     if finished.wait(_BAR_DELAY_S):
         return
     from rich.console import Console
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=1.0, completed=0)
+        task = bar.add_task(label(), total=1.0, completed=0)
         while not finished.wait(0.1):
-            bar.update(task, completed=share())
+            bar.update(task, completed=share(), description=label())
 
 
-def _show_lines(label: str, share: Callable[[], float], finished: threading.Event) -> None:
+def _show_lines(label: Callable[[], str], share: Callable[[], float], finished: threading.Event) -> None:
     start = time.monotonic()
     while not finished.wait(_LOG_INTERVAL_S):
-        print(f"{label}: {share():.0%} after {time.monotonic() - start:.0f} s", file=sys.stderr)
+        print(f"{label()}: {share():.0%} after {time.monotonic() - start:.0f} s", file=sys.stderr)

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ SLIM_TARGETS = ("keep", "macs", "params", "cfg")
 PathLike = str | os.PathLike[str]
 # Field metadata: what in a spec file is relative to that file, and what may be one value or a list.
 _PATH, _CODE, _LIST = {"path": True}, {"code": True}, {"list": True}
+_DATA = _PATH | _CODE
 
 
 class SettingError(InputError):
@@ -58,9 +59,7 @@ class Selection(Section):
 
     def validate(self) -> None:
         super().validate()
-        for key in ("input_multiple", "output_multiple"):
-            if getattr(self, key) is not None and getattr(self, key) < 1:
-                raise SettingError(key, f"is {getattr(self, key)}. Use 1 or more; 1 allows any size.")
+        require_range(self, 1, "input_multiple", "output_multiple")
 
 
 @dataclass(frozen=True)
@@ -90,10 +89,13 @@ class SparsifySpec(Selection):
 class ReportSpec(Selection):
     check: str | None = None
     max_density: float | None = None
+    baseline: Any = field(default=None, metadata=_PATH)
+    max_drop: float | None = None
 
     def validate(self) -> None:
         super().validate()
         require_share("max_density", self.max_density)
+        require_range(self, 0, "max_drop")
         if self.check is not None:
             try:
                 require_structured(self.check, "; --max-density checks unstructured sparsity")
@@ -135,8 +137,7 @@ class SlimSpec(Section):
             require_choice(
                 "importance", self.importance, ("bn", "l2", "l1", "ln", "random", "file.py:function")
             )
-        if self.round_to is not None and self.round_to < 1:
-            raise SettingError("round_to", f"is {self.round_to}. Use 1 or more; 1 turns rounding off.")
+        require_range(self, 1, "round_to")
         if self.cfg is not None:
             cfg_list(self.cfg)
 
@@ -157,7 +158,81 @@ class ModelSpec(Settings):
 
 
 @dataclass(frozen=True)
+class DataSpec(Settings):
+    train: Any = field(default=None, metadata=_DATA)
+    val: Any = field(default=None, metadata=_DATA)
+    classes: Any = field(default=None, metadata=_PATH)
+    metric: str | Callable[..., Any] | None = field(default=None, metadata=_CODE)
+    task: str | None = None
+    batch_size: int | None = None
+    workers: int | None = None
+    seq_len: int | None = None
+    tokenizer: str | None = field(default=None, metadata=_PATH)
+    size: int | None = None
+    resize: int | None = None
+    interpolation: str | None = None
+    mean: tuple[float, ...] = field(default=(), metadata=_LIST)
+    std: tuple[float, ...] = field(default=(), metadata=_LIST)
+    augment: bool | None = None
+
+    def validate(self) -> None:
+        require_range(self, 1, "batch_size", "size", "resize")
+        require_range(self, 2, "seq_len")
+        require_range(self, 0, "workers")
+        require_choice("task", self.task, ("classification", "language", "regression"))
+        require_choice("interpolation", self.interpolation, ("bilinear", "bicubic", "nearest", "lanczos"))
+        require_code("metric", self.metric)
+        if 0 in self.std:
+            raise SettingError("std", "has a 0. Images are divided by it.")
+
+
+@dataclass(frozen=True)
+class FinetuneSpec(Section):
+    output: str | None = field(default=None, metadata=_PATH)
+    from_scratch: bool = False
+    epochs: int | None = None
+    steps: int | None = None
+    grad_accum: int = 1
+    optimizer: str | None = field(default=None, metadata=_CODE)
+    lr: float | None = None
+    momentum: float = 0.9
+    weight_decay: float | None = None
+    schedule: str = "linear"
+    warmup: float | None = None
+    clip: float | None = None
+    label_smoothing: float = 0.0
+    bn_l1: float | str | None = None
+    loss: str | Callable[..., Any] | None = field(default=None, metadata=_CODE)
+    teacher: Any = field(default=None, metadata=_PATH)
+    teacher_weight: float = 0.5
+    temperature: float | None = None
+    precision: str = "auto"
+    parallel: str = "auto"
+
+    def validate(self) -> None:
+        super().validate()
+        if self.epochs is not None and self.steps is not None:
+            raise SettingError("steps", "and epochs both set the length. Give one of them.")
+        require_range(self, 1, "epochs", "steps", "grad_accum")
+        require_range(self, 0, "lr", "weight_decay", "clip", "temperature")
+        require_range(self, 0, "momentum", "warmup", "label_smoothing", below=1)
+        require_share("teacher_weight", self.teacher_weight)
+        require_choice("schedule", self.schedule, ("linear", "cosine", "constant"))
+        require_choice("precision", self.precision, ("auto", "float32", "bfloat16", "float16"))
+        require_choice("parallel", self.parallel, ("auto", "ddp", "fsdp"))
+        require_code("loss", self.loss)
+        if self.optimizer and not is_code_reference(self.optimizer):
+            require_choice("optimizer", self.optimizer, ("sgd", "adamw", "adam", "package.module:Class"))
+        strength = as_share(self.bn_l1)
+        if self.bn_l1 not in (None, "auto") and not (strength is not None and 0 <= strength < inf):
+            raise SettingError("bn_l1", f"is '{self.bn_l1}'. Give a strength such as 1e-4, or auto.")
+
+
+@dataclass(frozen=True)
 class Spec(Section):
+    sections: frozenset[str] = field(default=frozenset(), metadata={"derived": True})  # that the file has
+    data: DataSpec = field(default_factory=DataSpec)
+    finetune: FinetuneSpec = field(default_factory=FinetuneSpec)
     model: ModelSpec = field(default_factory=ModelSpec)
     slim: SlimSpec = field(default_factory=SlimSpec)
     sparsify: SparsifySpec = field(default_factory=SparsifySpec)
@@ -194,7 +269,7 @@ def override(section: S, **flags: Any) -> S:
         value = given.get(item.name)
         if value is not None and item.metadata.get("list"):
             given[item.name] = (value,) if isinstance(value, str) else tuple(value)
-        elif value is not None and item.metadata.get("path"):
+        elif isinstance(value, os.PathLike):
             given[item.name] = os.fspath(value)
     section = replace(section, **given)
     section.validate()
@@ -244,6 +319,18 @@ def as_share(choice: object) -> float | None:
 def require_share(key: str, value: float | None) -> None:
     if value is not None and not 0 < value <= 1:
         raise SettingError(key, f"is {value:g}. It is the share kept: above 0 and at most 1, such as 0.3.")
+
+
+def require_range(settings: Settings, lowest: float, *keys: str, below: float = inf) -> None:
+    for key in keys:
+        if (value := getattr(settings, key)) is not None and not lowest <= value < below:
+            limit = "or more" if below == inf else f"up to, but not including, {below}"
+            raise SettingError(key, f"is {value}. Use {lowest} {limit}.")
+
+
+def require_code(key: str, value: object) -> None:
+    if isinstance(value, str) and not is_code_reference(value):
+        raise SettingError(key, f"is '{value}'. Name a function, as in file.py:function.")
 
 
 def require_choice(key: str, value: object, choices: tuple[str, ...]) -> None:

@@ -43,7 +43,7 @@ def read_spec(path: Path) -> Spec:
         problem = first["msg"].replace("Input should", "should").replace("a valid tuple", "a list")
         raise document.error(place, f"{_dotted(place)} {problem} (it is {first['input']!r:.60}).") from None
     finished: Spec = _finish(spec, (), document)
-    return finished
+    return replace(finished, sections=frozenset(settings))
 
 
 def _compose(path: Path) -> yaml.Node | None:
@@ -119,7 +119,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def _known_keys(settings: dict[str, Any], defaults: Any, place: Place, document: _Document) -> dict[str, Any]:
-    known = {item.name: item for item in fields(defaults)}
+    known = {item.name: item for item in fields(defaults) if not item.metadata.get("derived")}
     result: dict[str, Any] = {}
     for key, value in settings.items():
         inner = (*place, key)

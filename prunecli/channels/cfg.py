@@ -38,17 +38,16 @@ def cfg_of(graph: Graph, layers: Sequence[Axis | str], indices: Indices) -> Cfg:
 
 
 def updated_cfg(graph: Graph, saved: Sequence[int | str], indices: Indices) -> Cfg | None:
-    """A checkpoint's own cfg with the new widths, if its numbers are those of the model's layers in order."""
+    """A checkpoint's own cfg with the new widths, if it lists every layer that changes, in order."""
+    widths = [entry for entry in saved if not isinstance(entry, str)]
     for importance in ("bn", "l2"):
-        layers = iter(step for step in cfg_layers(graph, importance) if not isinstance(step, str))
-        matched = [
-            entry
-            if isinstance(entry, str)
-            else next((axis for axis in layers if width(graph, axis, {}) == entry), None)
-            for entry in saved
-        ]
-        if None not in matched:
-            return cfg_of(graph, [step for step in matched if step is not None], indices)
+        layers = [step for step in cfg_layers(graph, importance) if not isinstance(step, str)]
+        before, after = cfg_of(graph, layers, {}), cfg_of(graph, layers, indices)
+        for start in range(len(layers) - len(widths) + 1):
+            end = start + len(widths)
+            if before[start:end] == widths and (before[:start], before[end:]) == (after[:start], after[end:]):
+                new = iter(after[start:end])
+                return [entry if isinstance(entry, str) else next(new) for entry in saved]
     return None
 
 

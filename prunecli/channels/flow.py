@@ -104,4 +104,4 @@ class Recorder:
 
     def _explain(self) -> str:
         place = self.modules[-1] if self.modules and self.modules[-1] else "the model's forward"
-        return f"{self.op_name} in {place} needs them all"
+        return f"{'spectral norm or mv' if self.op_name == 'mv' else self.op_name} in {place} needs them all"

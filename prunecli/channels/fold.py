@@ -9,8 +9,8 @@ from prunecli.channels.reindex import Choice, survivors
 from prunecli.channels.trace import Trace
 
 
-def fold_constants(graph: Graph, trace: Trace, choice: Choice) -> dict[str, torch.Tensor]:
-    """What to add to biases and running means, at their full size.
+def fold_constants(graph: Graph, trace: Trace, choice: Choice) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """What to add to biases and running means, at their full size, and the layers that have neither.
 
     `trace` may be of another copy of the weights than the graph's: the labels are the same.
     """
@@ -21,13 +21,17 @@ def fold_constants(graph: Graph, trace: Trace, choice: Choice) -> dict[str, torc
     # A layer that runs twice has one bias, which gets the mean of what each call needs.
     repeats = Counter(call.tensor for call in calls)
     shifts: dict[str, torch.Tensor] = {}
+    unfolded: dict[str, None] = {}
     for call in calls:
         labels = recorder.ledger.flat(call.inputs)
         if call.constants is None or call.response is None or labels is None:
             continue
         is_removed = torch.from_numpy(~stays[graph.channel_of[labels]]).to(call.constants.device)
         removed = call.constants.nan_to_num(0, 0, 0) * is_removed
-        if not (call.bias or call.running_means) or not removed.any():
+        if not removed.any():
+            continue
+        if not (call.bias or call.running_means):
+            unfolded[str(call.tensor)] = None
             continue
         with torch.no_grad():
             lost = call.response(removed).float() / repeats[call.tensor]
@@ -36,4 +40,4 @@ def fold_constants(graph: Graph, trace: Trace, choice: Choice) -> dict[str, torc
         ):
             shift = shifts.setdefault(name, torch.zeros(trace.tensors[name].shape, device=lost.device))
             shift[start : start + len(lost)] += sign * lost
-    return shifts
+    return shifts, list(unfolded)

@@ -1,6 +1,6 @@
 """Applying a cut to every copy of the weights in a checkpoint, and to the user's own module."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from prunecli.checkpoint.live import from_torch, to_torch
 from prunecli.checkpoint.revision import revised
 from prunecli.checkpoint.table import Checkpoint, Revision
 from prunecli.checkpoint.tensor import Shape, Tensor
+from prunecli.errors import some_of
 from prunecli.models.binding import Binding, module_paths, tensors_of
 from prunecli.models.loader import Model, saved_values
 from prunecli.models.resize import assign, assigned
@@ -28,6 +29,8 @@ class Rewritten:
     groups: Mapping[str, int]  # of the convolutions whose groups changed
     cfg: tuple[int | str, ...]  # the checkpoint's own, if it has one
     notes: tuple[str, ...]
+    values: Mapping[torch.Tensor, torch.Tensor]  # the module's new tensors
+    apply: Callable[[], None]  # changes the module itself
 
 
 def rewrite(
@@ -36,18 +39,17 @@ def rewrite(
     graph: Graph,
     cut: Cut,
     config_changes: Mapping[str, int],
-    in_place: bool,
 ) -> Rewritten:
     module, tensors = model.module, graph.trace.tensors
     cfg = updated_cfg(graph, checkpoint.cfg, cut.indices) if checkpoint.cfg else None
-    shifts = fold_constants(graph, graph.trace, cut.choice)
+    shifts, unfolded = fold_constants(graph, graph.trace, cut.choice)
     own = dict(cut.sliced) | {name: _finished(tensors[name], name, cut, shifts) for name in shifts}
     replacements = _replacements(model, graph, model.copies[0], cut, shifts, own)
     for copy in model.copies[1:]:
         own_shifts = shifts
         if not copy.problems and graph.trace.recorder.hollow:  # its constants are its own
             with assigned(module, saved_values(module, copy)):
-                own_shifts = fold_constants(graph, trace(model), cut.choice)
+                own_shifts, _ = fold_constants(graph, trace(model), cut.choice)
         replacements = _replacements(model, graph, copy, cut, own_shifts, {}) | replacements
 
     values = {tensors[name]: value for name, value in own.items()}
@@ -55,14 +57,15 @@ def rewrite(
     present: Any = vars(module).get("cfg")
     if type(present) in (list, tuple) and all(type(entry) in (int, str) for entry in present):
         extras["cfg"] = type(present)(updated_cfg(graph, present, cut.indices) or present)
-    if in_place:
-        attributes = assign(module, values)
+
+    def apply() -> None:
+        assign(module, {tensor: _laid_out_like(tensor, value) for tensor, value in values.items()})
         vars(module).update(extras)
         for key, width in config_changes.items():
             setattr(module.config, key, width)
-    else:
-        with assigned(module, values) as attributes:
-            pass
+
+    with assigned(module, values) as attributes:
+        pass
     attributes = {**attributes, "": {**attributes.get("", {}), **extras}}
     pickled = [
         (copy.state_dict.modules[saved_path].source, attributes[path])
@@ -79,9 +82,23 @@ def rewrite(
     }
     result, notes = revised(checkpoint, Revision(replacements, pickled, tuple(cfg or ())), config_changes)
     if checkpoint.cfg and cfg is None:
-        notes += ("The checkpoint's `cfg` does not list this model's widths, so it was left as it is.",)
+        notes += (
+            "The checkpoint's `cfg` cannot describe the new widths and was left as it is. Use `prunecli.load`.",
+        )
+    if len(model.copies) > 1 and not model.folder:
+        notes += (f"{model.other_copies}, a copy of the weights, was cut to match.",)
+    if unfolded:
+        names = some_of([model.name_on_disk(name) for name in unfolded])
+        notes += (
+            f"No bias or BatchNorm follows {names}, so the removed channels' constants could not be folded.",
+        )
     groups = {path: changed["groups"] for path, changed in attributes.items() if "groups" in changed}
-    return Rewritten(result, shapes, groups, tuple(cfg or ()), notes)
+    return Rewritten(result, shapes, groups, tuple(cfg or ()), notes, values, apply)
+
+
+def _laid_out_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    is_channels_last = old.ndim == 4 and old.stride(1) == 1 and not old.is_contiguous()
+    return new.contiguous(memory_format=torch.channels_last) if is_channels_last else new
 
 
 def _finished(tensor: torch.Tensor, name: str, cut: Cut, shifts: Mapping[str, torch.Tensor]) -> torch.Tensor:

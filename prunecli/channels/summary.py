@@ -13,8 +13,6 @@ from prunecli.channels.reindex import survivors
 from prunecli.models.loader import Model
 from prunecli.reporting.report import Channels, GroupReport, LayerWidth, Report
 
-_RECOVERY_NOTE = "The model now needs recovery: fine-tune it, and evaluate before you deploy."
-
 
 def describe_cut(model: Model, graph: Graph, cut: Cut, importance: Importance, is_global: bool) -> Report:
     stays = survivors(graph, cut.choice)
@@ -60,7 +58,9 @@ def macs_after(graph: Graph, cut: Cut) -> int:
     return round(cost_function(graph, list(cut.choice), "macs")(counts))
 
 
-def notes_on(graph: Graph, cut: Cut, importance: Importance, was_default: bool) -> tuple[str, ...]:
+def notes_on(
+    graph: Graph, cut: Cut, importance: Importance, keep: float | None, was_default: bool
+) -> tuple[str, ...]:
     notes = []
     if was_default and importance == "l2":
         notes.append(
@@ -76,7 +76,13 @@ def notes_on(graph: Graph, cut: Cut, importance: Importance, was_default: bool) 
                 f"BatchNorm ranks the channels of only {ranked / reachable:.0%} of the prunable weights. "
                 "--importance l2 reaches them all."
             )
-    return (*notes, _RECOVERY_NOTE if cut.choice else "No channel was removed: the target was already met.")
+    prunable = sum(map(len, cut.scores.values()))
+    kept = 1 - sum(len(group.channels) - len(own) for group, own in cut.choice.items()) / prunable
+    if keep is not None and abs(kept - keep) > max(0.03, 1 / prunable):
+        notes.append(
+            f"{kept:.0%} of the channels were kept, the nearest that the rounding allows; see --round-to."
+        )
+    return tuple(notes)
 
 
 def _parameters_in(graph: Graph, groups: list[Group]) -> float:

@@ -42,7 +42,8 @@ def trace(model: Model, with_training: bool = True) -> Trace:
     for batch in (2, None) if can_double else (None,):
         with suppress(Exception):
             return _trace(model, True, batch, with_training)
-    with blame(f"Running the model on an input of {[list(shape) for shape in model.shapes] or 'examples'}"):
+    shapes = [list(shape) for shape in model.shapes] if model.examples is None else "its examples"
+    with blame(f"Running the model on {shapes} (see --input-shape, or model.example_inputs in the spec)"):
         return _trace(model, False, None, with_training)
 
 
@@ -133,6 +134,7 @@ class _Tracer(EagerMode):  # type: ignore[no-untyped-call]
         super().__init__()
         self.recorder, self.follow = recorder, follow
         self.used: set[int] = set()
+        self.unread: dict[int, Flow] = {}
 
     def run(self, module: nn.Module, inputs: Inputs) -> Any:
         recorder = self.recorder
@@ -146,6 +148,9 @@ class _Tracer(EagerMode):  # type: ignore[no-untyped-call]
                 result = inputs.run(module)
         for tensor in tensors_in(result):
             recorder.ledger.pin(*recorder.flow(tensor).dims, reason=OUTPUT)
+        # What no operation reads has left torch, as with `.numpy()`, or is kept on the module.
+        for flow in self.unread.values():
+            recorder.ledger.pin(*flow.dims, reason=OUTPUT)
         return result
 
     def _enter(self, path: str, *_: Any) -> None:
@@ -172,9 +177,13 @@ class _Tracer(EagerMode):  # type: ignore[no-untyped-call]
         dims = self._apply(rule or shape_rules.unknown, op, tensors) if self.follow and op.outputs else ()
         is_weight = all(flow.is_weight for flow in inputs)
         sources = self._sources(op) if self.follow and op.outputs else ()
+        for flow in inputs:
+            self.unread.pop(id(flow), None)
         for tensor in op.outputs:
             own = dims if len(dims) == tensor.ndim else (FIXED,) * tensor.ndim
-            recorder.remember(tensor, Flow(tensor.shape, own, is_weight, sources))
+            recorder.remember(tensor, flow := Flow(tensor.shape, own, is_weight, sources))
+            if len(op.outputs) == 1 and not is_weight and not name.endswith("_like"):
+                self.unread[id(flow)] = flow
         return result
 
     def _apply(self, rule: shape_rules.Rule, op: Op, tensors: Sequence[torch.Tensor]) -> Any:

@@ -56,11 +56,13 @@ def choose_destination(
 def _default_path(checkpoint: Checkpoint, source: Path, tag: str) -> Path:
     if checkpoint.source.startswith(hub.SCHEME):
         return Path(f"{hub.model_name(checkpoint.source)}.{tag}")
-    if source.is_dir():
-        source = source if source.name not in ("", "..") else source.resolve()
-        return source.with_name(f"{source.name}.{tag}")
-    suffix = "".join(source.suffixes[-2:]) if source.name.endswith((".pth.tar", ".pt.tar")) else source.suffix
-    return source.with_name(f"{source.name.removesuffix(suffix)}.{tag}{suffix}")
+    return tagged(source if source.name not in ("", "..") else source.resolve(), tag, source.is_dir())
+
+
+def tagged(path: Path, tag: str, is_folder: bool) -> Path:
+    suffix = "".join(path.suffixes[-2:]) if path.name.endswith((".pth.tar", ".pt.tar")) else path.suffix
+    suffix = "" if is_folder else suffix
+    return path.with_name(f"{path.name.removesuffix(suffix)}.{tag}{suffix}")
 
 
 def check_replaceable(path: Path, checkpoint: Checkpoint, force: bool) -> None:

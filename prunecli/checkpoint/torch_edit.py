@@ -28,13 +28,15 @@ def revise(
     new_keys = {tensor.storage: next(free_keys) for tensor in revision.tensors.values()}
     # Read every tensor before changing any: a parameter's node wraps its data's.
     nodes = {node: tensor_of(node, find_storage) for node in walk(root) if type(node) is Node}
-    stale_shapes = {old.shape for old, new in revision.tensors.items() if old.shape != new.shape}
+    replaced = {
+        old.shape for old, new in revision.tensors.items() if old.shape != new.shape or revision.is_trained
+    }
 
     def is_stale(value: Any) -> bool:
-        tensors = (nodes.get(node) for node in walk(value) if type(node) is Node)
-        return any(
-            isinstance(t, Tensor) and (t.shape in stale_shapes or revision.is_trained) for t in tensors
-        )
+        """Vectors of one length occur in any network, so matrices decide where there are any."""
+        found = (nodes.get(node) for node in walk(value) if type(node) is Node)
+        shapes = {tensor.shape for tensor in found if isinstance(tensor, Tensor) and tensor.shape}
+        return not replaced.isdisjoint({shape for shape in shapes if len(shape) > 1} or shapes)
 
     dropped = [_drop_training_state(node, is_stale) for node in nodes]
     for node, tensor in nodes.items():

@@ -71,6 +71,11 @@ def sparsify(
     trust_pickle: options.TrustPickle = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    val: options.Val = None,
+    classes: options.Classes = None,
+    seq_len: options.SeqLen = None,
+    batch_size: options.BatchSize = None,
+    metric: options.Metric = None,
     keep_removed: Annotated[
         bool | None,
         option("--keep-removed", help="Write the removed values to OUTPUT.removed, for `restore`."),
@@ -139,6 +144,11 @@ def slim(
     trust_pickle: options.TrustPickle = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    val: options.Val = None,
+    classes: options.Classes = None,
+    seq_len: options.SeqLen = None,
+    batch_size: options.BatchSize = None,
+    metric: options.Metric = None,
     force: options.Force = False,
     dry_run: options.DryRun = False,
     key: options.Key = None,
@@ -157,6 +167,55 @@ def slim(
 
 
 @app.command()
+def finetune(
+    checkpoint: options.Checkpoint = None,
+    output: options.Output = None,
+    train: Annotated[str | None, option("--train", metavar="DATA", help=options.DATA_HELP)] = None,
+    epochs: Annotated[int | None, option("--epochs", metavar="N", help="Passes over the data.")] = None,
+    steps: Annotated[
+        int | None, option("--steps", metavar="N", help="Optimizer steps, instead of epochs.")
+    ] = None,
+    lr: Annotated[float | None, option("--lr", metavar="RATE", help="The peak learning rate.")] = None,
+    bn_l1: Annotated[
+        str | None,
+        option("--bn-l1", metavar="S|auto", help="Pull BatchNorm scales to zero, to prepare for slim."),
+    ] = None,
+    teacher: Annotated[
+        str | None, option("--teacher", metavar="CHECKPOINT", help="Distil from this dense checkpoint.")
+    ] = None,
+    loss: Annotated[str | None, option("--loss", metavar="CODE", help="Your own loss(model, batch).")] = None,
+    grad_accum: Annotated[int | None, option("--grad-accum", metavar="N", help="Batches in a step.")] = None,
+    from_scratch: Annotated[bool | None, option("--from-scratch", help="Start from new weights.")] = None,
+    resume: Annotated[bool, option("--resume", help="Go on with an interrupted run.")] = False,
+    model: options.Model = None,
+    model_arg: options.ModelArg = None,
+    input_shape: options.InputShape = None,
+    trust_pickle: options.TrustPickle = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    val: options.Val = None,
+    classes: options.Classes = None,
+    seq_len: options.SeqLen = None,
+    batch_size: options.BatchSize = None,
+    metric: options.Metric = None,
+    force: options.Force = False,
+    dry_run: options.DryRun = False,
+    key: options.Key = None,
+    seed: options.Seed = None,
+    config: options.Config = None,
+    no_config: options.NoConfig = False,
+    json: options.Json = False,
+    quiet: options.Quiet = False,
+    verbose: options.Verbose = False,
+) -> int:
+    """Train a checkpoint, holding its masks.
+
+    Writes model.tuned.pt beside model.pt. Under torchrun it trains in every process.
+    """
+    return run_job("finetune", [checkpoint], locals())
+
+
+@app.command()
 def report(
     checkpoints: Annotated[
         list[str] | None,
@@ -169,6 +228,13 @@ def report(
         float | None,
         option("--max-density", metavar="SHARE", help="Exit 1 if the eligible tensors are denser."),
     ] = None,
+    baseline: Annotated[
+        str | None, option("--baseline", metavar="CHECKPOINT", help="The checkpoint to compare with.")
+    ] = None,
+    max_drop: Annotated[
+        float | None,
+        option("--max-drop", metavar="POINTS", help="Exit 1 if the score on --val falls further."),
+    ] = None,
     include: options.Include = None,
     exclude: options.Exclude = None,
     model: options.Model = None,
@@ -177,6 +243,11 @@ def report(
     trust_pickle: options.TrustPickle = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    val: options.Val = None,
+    classes: options.Classes = None,
+    seq_len: options.SeqLen = None,
+    batch_size: options.BatchSize = None,
+    metric: options.Metric = None,
     key: options.Key = None,
     seed: options.Seed = None,
     config: options.Config = None,

@@ -54,3 +54,14 @@ Device = Annotated[str | None, option("--device", metavar="DEVICE", help="cpu, c
 Dtype = Annotated[
     str | None, option("--dtype", metavar="TYPE", help="To compute in; the output keeps its types.")
 ]
+
+DATA_HELP = "An image folder, .npz, .safetensors, .txt, .jsonl, or file.py:function."
+Val = Annotated[str | None, option("--val", metavar="DATA", help=f"Data to score on. {DATA_HELP}")]
+Classes = Annotated[str | None, option("--classes", metavar="FILE", help="The class names in output order.")]
+SeqLen = Annotated[
+    int | None, option("--seq-len", metavar="N", help="Tokens in a window of text. Default: 512.")
+]
+BatchSize = Annotated[int | None, option("-b", "--batch-size", metavar="N", help="Samples in a batch.")]
+Metric = Annotated[
+    str | None, option("--metric", metavar="CODE", help="Your own score, as file.py:function.")
+]

@@ -20,6 +20,10 @@ _NOT_KEYWORDS = ("checkpoint", "checkpoints", "json", "verbose")
 def run_job(command: str, checkpoints: Sequence[str | None], flags: Mapping[str, Any]) -> int:
     """Try every checkpoint; the highest exit code counts."""
     keywords = {name: value for name, value in flags.items() if name not in _NOT_KEYWORDS}
+    if (
+        command == "finetune" and os.environ.get("RANK", "0") != "0"
+    ):  # under torchrun, the first process reports
+        return _attempt(command, checkpoints[0], keywords, flags["verbose"]).exit_code
     reports: list[Report] = []
     for checkpoint in checkpoints:
         report = _attempt(command, checkpoint, keywords, flags["verbose"])

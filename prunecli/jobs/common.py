@@ -2,7 +2,9 @@
 
 import sys
 
+from prunecli.checkpoint.destination import Destination
 from prunecli.checkpoint.reader import Source
+from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError, printable
 from prunecli.spec import PathLike, Section, Spec, load_spec
 
@@ -21,3 +23,10 @@ def choose_source(given: "Source | None", settings: Section, command: str) -> So
             f"No checkpoint given. Run `prunecli {command} model.pt`, or set `checkpoint` in the spec."
         )
     return source
+
+
+def recovery_advice(checkpoint: Checkpoint, destination: Destination | None) -> str:
+    warning = "The model now needs recovery. Pruning by itself costs accuracy, often nearly all of it."
+    if destination is None or checkpoint.path is None:
+        return f"{warning} Next, train it with `prunecli.finetune`."
+    return f"{warning} Next: prunecli finetune {destination.path} --train DATA --teacher {checkpoint.source}"

@@ -6,7 +6,8 @@ from typing import Unpack
 from torch import nn
 
 from prunecli.checkpoint.reader import open_checkpoint
-from prunecli.jobs.modelling import ModelFlags, model_of, model_settings
+from prunecli.jobs.modelling import ModelFlags, model_settings
+from prunecli.models.loader import open_model
 from prunecli.spec import PathLike, load_spec
 
 
@@ -25,4 +26,4 @@ def load(
     spec, _ = load_spec(config, no_config=config is None)
     with ExitStack() as resources:
         opened = open_checkpoint(checkpoint, key, resources, quiet=False)
-        return model_of(opened, checkpoint, model_settings(spec.model, model)).module
+        return open_model(opened, model_settings(spec.model, model)).module

@@ -41,24 +41,33 @@ def model_settings(from_spec: ModelSpec, flags: ModelFlags) -> ModelSpec:
 
 
 def model_of(checkpoint: Checkpoint, source: Source, settings: ModelSpec) -> "Model":
-    from prunecli.models.loader import open_model
+    from prunecli.models.loader import copy_of, open_model
 
     if isinstance(source, str | os.PathLike):
-        return open_model(checkpoint, settings)
+        # A module given as `model=` only describes the architecture; the checkpoint goes into a copy.
+        return open_model(checkpoint, replace(settings, ref=copy_of(settings.ref)))
     return open_model(checkpoint, settings, live=source)
 
 
-def with_model(checkpoint: Checkpoint, source: Source, settings: ModelSpec) -> tuple[Checkpoint, int | None]:
-    """If the user describes the model, the checkpoint with its layers' kinds, and its MACs if it can run."""
+def optional_model(
+    checkpoint: Checkpoint, source: Source, settings: ModelSpec, is_needed: bool
+) -> "Model | None":
+    """Building a model takes seconds, so a command that can do without builds one only when asked."""
     is_described = settings.ref is not None or settings.input_shape or settings.example_inputs is not None
-    if not is_described and not (settings.trust_pickle and checkpoint.state_dicts[0].modules):
-        if settings.args:
-            raise InputError("--model-arg needs a model. Add --model.")
+    if is_needed or is_described or (settings.trust_pickle and checkpoint.state_dicts[0].modules):
+        return model_of(checkpoint, source, settings)
+    if settings.args:
+        raise InputError("--model-arg needs a model. Add --model.")
+    return None
+
+
+def with_model(checkpoint: Checkpoint, model: "Model | None") -> tuple[Checkpoint, int | None]:
+    """The checkpoint with its layers' kinds as the model has them, and the model's MACs if it can run."""
+    if model is None:
         return checkpoint, None
     from prunecli.channels.trace import trace
     from prunecli.models.binding import described_modules
 
-    model = model_of(checkpoint, source, settings)
     modules = described_modules(model.module, model.copies)
     state_dicts = tuple(
         replace(d, modules={**d.modules, **modules.get(d, {})}) for d in checkpoint.state_dicts

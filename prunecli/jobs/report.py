@@ -7,11 +7,13 @@ from typing import Unpack
 
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
+from prunecli.errors import InputError
 from prunecli.jobs.common import choose_source, find_spec
-from prunecli.jobs.modelling import ModelFlags, model_settings, with_model
+from prunecli.jobs.modelling import optional_model, with_model
+from prunecli.jobs.validation import Flags, compare, settings_from
 from prunecli.pattern import MAX_GROUP, Structured, parse_structured, require_structured
 from prunecli.reporting import density
-from prunecli.reporting.checks import check_density, check_pattern
+from prunecli.reporting.checks import check_density, check_drop, check_pattern
 from prunecli.reporting.report import Report
 from prunecli.sparsity import sweep
 from prunecli.sparsity.plan import plan, require_coverage
@@ -24,6 +26,8 @@ def report(
     *,
     check: str | None = None,
     max_density: float | None = None,
+    baseline: "Source | None" = None,
+    max_drop: float | None = None,
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
     key: str | None = None,
@@ -31,7 +35,7 @@ def report(
     config: PathLike | None = None,
     no_config: bool = False,
     quiet: bool = False,
-    **model_flags: Unpack[ModelFlags],
+    **flags: Unpack[Flags],
 ) -> Report:
     """Measure a checkpoint or a live module. A failed check raises nothing: see `Report.passed`."""
     spec, spec_name = find_spec(config, no_config, quiet)
@@ -39,14 +43,48 @@ def report(
     chosen_for_pruning = replace(spec.sparsify, checkpoint=None, key=None)
     settings = inherit(inherit(spec.report, spec, Section), chosen_for_pruning, Selection)
     settings = override(
-        settings, check=check, max_density=max_density, include=include, exclude=exclude, key=key, seed=seed
+        settings,
+        check=check,
+        max_density=max_density,
+        baseline=baseline,
+        max_drop=max_drop,
+        include=include,
+        exclude=exclude,
+        key=key,
+        seed=seed,
     )
+    model_settings, data_settings = settings_from(spec, flags)
     source = choose_source(checkpoint, settings, "report")
-    with ExitStack() as resources:
-        opened = open_checkpoint(source, settings.key, resources, quiet)
-        opened, macs = with_model(opened, source, model_settings(spec.model, model_flags))
-        result = describe(opened, settings, quiet)
-    return replace(result, spec=spec_name, totals=result.totals and replace(result.totals, macs=macs))
+    if settings.max_drop is not None and (settings.baseline is None or data_settings.val is None):
+        raise InputError("--max-drop compares scores. Add --baseline with the dense checkpoint, and --val.")
+
+    def measure(source: Source, settings: ReportSpec) -> Report:
+        with ExitStack() as resources:
+            opened = open_checkpoint(source, settings.key, resources, quiet)
+            model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)
+            opened, macs = with_model(opened, model)
+            result, scores = (
+                describe(opened, settings, quiet),
+                compare(model, data_settings, resources, quiet),
+            )
+        return replace(
+            result,
+            spec=spec_name,
+            totals=result.totals and replace(result.totals, macs=macs),
+            metrics=scores.before if scores else None,
+            notes=(*result.notes, *(scores.evaluator.data.notes if scores else ())),
+        )
+
+    result = measure(source, settings)
+    if settings.baseline is None:
+        return result
+    dense = measure(settings.baseline, ReportSpec())
+    result = replace(result, before=dense.totals, metrics_before=dense.metrics)
+    if settings.max_drop is None or result.metrics is None or dense.metrics is None:
+        return result
+    return replace(
+        result, checks=(*result.checks, check_drop(result.metrics, dense.metrics, settings.max_drop))
+    )
 
 
 def describe(checkpoint: Checkpoint, settings: ReportSpec, quiet: bool) -> Report:

@@ -17,12 +17,14 @@ from prunecli.checkpoint.destination import choose_destination
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.errors import InputError
+from prunecli.errors import InputError, some_of
 from prunecli.jobs import output as outputs
-from prunecli.jobs.common import choose_source, find_spec
-from prunecli.jobs.modelling import ModelFlags, model_of, model_settings
+from prunecli.jobs.common import choose_source, find_spec, recovery_advice
+from prunecli.jobs.modelling import model_of
 from prunecli.jobs.report import describe
+from prunecli.jobs.validation import Flags, compare, settings_from
 from prunecli.models.loader import Model
+from prunecli.pattern import parse_structured
 from prunecli.reporting.report import Report
 from prunecli.spec import SLIM_TARGETS, PathLike, ReportSpec, Section, SlimSpec, cfg_list, inherit, override
 from prunecli.usercode import is_code_reference, load_code
@@ -48,7 +50,7 @@ def slim(
     force: bool = False,
     dry_run: bool = False,
     quiet: bool = False,
-    **model_flags: Unpack[ModelFlags],
+    **flags: Unpack[Flags],
 ) -> Report:
     """Slim a checkpoint into a new one, or a live module in place. The keywords are the command's flags."""
     spec, spec_name = find_spec(config, no_config, quiet)
@@ -72,6 +74,7 @@ def slim(
     )
     if not settings.layers and all(getattr(settings, name) is None for name in SLIM_TARGETS):
         raise InputError("Give a target: --keep 0.7, --macs 0.5, --params 0.5 or --cfg 4,A,11,A.")
+    model_settings, data_settings = settings_from(spec, flags)
     source = choose_source(checkpoint, settings, "slim")
 
     with ExitStack() as resources:
@@ -79,7 +82,8 @@ def slim(
         destination = None
         if opened.path or settings.output:
             destination = choose_destination(opened, settings.output, "slim", force or dry_run)
-        model = model_of(opened, source, model_settings(spec.model, model_flags))
+        model = model_of(opened, source, model_settings)
+        comparison = compare(model, data_settings, resources, quiet)
         graph = find_groups(trace(model), model)
 
         ranking = _ranking(settings, graph)
@@ -89,23 +93,27 @@ def slim(
         target = _target(settings, own_shares, list(by_setting.values()))
         cut = find_cut(model, graph, ranking, target, left_alone, settings.seed or 0, quiet)
 
-        before = describe(opened, ReportSpec(), quiet).totals
+        dense = describe(opened, ReportSpec(), quiet)
+        before = dense.totals
         is_global = isinstance(target, Target) and not target.per_layer and not by_setting
         report = summary.describe_cut(model, graph, cut, ranking, is_global)
         macs_after = summary.macs_after(graph, cut)
         changes = config_changes(model, graph, cut, by_setting)
-        notes = summary.notes_on(graph, cut, ranking, was_default=settings.importance is None)
-        is_users = opened.path is None or model_flags.get("model") is model.module
-        result = rewrite(opened, model, graph, cut, changes, in_place=is_users and not dry_run)
+        notes = summary.notes_on(graph, cut, ranking, settings.keep, was_default=settings.importance is None)
+        result = rewrite(opened, model, graph, cut, changes)
         after = describe(result.checkpoint, ReportSpec(), quiet)
         assert before and after.totals
         size = before.bytes - opened.tensor_bytes + result.checkpoint.tensor_bytes
-        notes = (*result.notes, *notes)
+        notes = (*result.notes, *notes, *_pattern_notes(dense, result))
         if destination and not dry_run:
             manifest = _manifest(opened, model, result, settings)
             size, written_notes = outputs.write(result.checkpoint, destination, manifest, resources, quiet)
             notes = (*written_notes, *_loading_notes(opened, bool(changes) or not cut.choice), *notes)
+        metrics, scoring_notes = comparison.after(result.values) if comparison else (None, ())
+        if opened.path is None and not dry_run:
+            result.apply()
 
+    advice = recovery_advice(opened, destination) if cut.choice else "No channel was removed."
     return replace(
         report,
         input=opened.source,
@@ -116,7 +124,9 @@ def slim(
         totals=replace(after.totals, macs=macs_after, bytes=size),
         tensors=after.tensors,
         cfg=result.cfg or report.cfg,
-        notes=notes,
+        metrics=metrics,
+        metrics_before=comparison.before if comparison else None,
+        notes=(*notes, *scoring_notes, advice),
     )
 
 
@@ -147,6 +157,20 @@ def _manifest(checkpoint: Checkpoint, model: Model, result: Rewritten, settings:
         model=model.record,
         slimmed={**earlier.slimmed, **result.shapes},
         groups={**earlier.groups, **result.groups},
+    )
+
+
+def _pattern_notes(dense: Report, result: Rewritten) -> tuple[str, ...]:
+    broken = [
+        row.name
+        for row in dense.tensors
+        if parse_structured(row.pattern or "") and row.axis is not None
+        if result.shapes.get(row.name, row.shape)[row.axis] != row.shape[row.axis]
+    ]
+    return (
+        (f"Slimming broke the N:M pattern of {some_of(broken, 2)}. Slim first, then sparsify.",)
+        if broken
+        else ()
     )
 
 

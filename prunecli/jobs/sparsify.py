@@ -6,15 +6,16 @@ from dataclasses import replace
 from typing import Unpack
 
 from prunecli.checkpoint.destination import Destination, check_replaceable, choose_destination, publish
-from prunecli.checkpoint.draft import Draft
+from prunecli.checkpoint.draft import memory_draft
 from prunecli.checkpoint.manifest import Manifest, Pruned
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
 from prunecli.jobs import output as outputs
-from prunecli.jobs.common import choose_source, find_spec
-from prunecli.jobs.modelling import ModelFlags, model_settings, with_model
+from prunecli.jobs.common import choose_source, find_spec, recovery_advice
+from prunecli.jobs.modelling import optional_model, with_model
 from prunecli.jobs.restore import restored_copy
+from prunecli.jobs.validation import Flags, compare, settings_from
 from prunecli.pattern import MaskFunction, Pattern, Unstructured, parse_pattern
 from prunecli.reporting import density as densities
 from prunecli.reporting.report import Report
@@ -23,11 +24,6 @@ from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.plan import plan, require_coverage
 from prunecli.sparsity.removed import lay_out_removed, removed_path
 from prunecli.spec import PathLike, Section, SparsifySpec, as_share, inherit, override
-
-_RECOVERY_NOTE = (
-    "The model now needs recovery. Pruning by itself costs accuracy, often nearly all of it: "
-    "retrain with the zeros held, and evaluate before you deploy."
-)
 
 
 def sparsify(
@@ -49,7 +45,7 @@ def sparsify(
     force: bool = False,
     dry_run: bool = False,
     quiet: bool = False,
-    **model_flags: Unpack[ModelFlags],
+    **flags: Unpack[Flags],
 ) -> Report:
     """Prune a checkpoint into a new one, or a live module in place. The keywords are the command's flags."""
     spec, spec_name = find_spec(config, no_config, quiet)
@@ -71,6 +67,7 @@ def sparsify(
         seed=seed,
     )
     default_pattern, patterns = _patterns(settings)
+    model_settings, data_settings = settings_from(spec, flags)
     source = choose_source(checkpoint, settings, "sparsify")
 
     with ExitStack() as resources:
@@ -78,16 +75,20 @@ def sparsify(
         destination = _destination(opened, settings, force or dry_run)
         if settings.remask:
             opened = restored_copy(opened, settings.key, None if dry_run else destination, resources, quiet)
-        opened, macs = with_model(opened, source, model_settings(spec.model, model_flags))
+        model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)
+        opened, macs = with_model(opened, model)
         layers = plan(opened, settings, default_pattern, patterns)
         require_coverage(layers, opened.source)
 
-        draft, records = Draft({}), {}
+        comparison = compare(model, data_settings, resources, quiet)
+        changing, records = _changing(opened, layers, settings), {}
+        # A dry run keeps no weights, unless they are to be scored.
+        draft = memory_draft(
+            {n: t for n, t in opened.named_tensors() if dry_run and comparison and n in changing}
+        )
         if not dry_run:
             roomiest = _manifest(opened, settings, layers, None)
-            result = outputs.begin(
-                opened, destination, _changing(opened, layers, settings), roomiest, resources
-            )
+            result = outputs.begin(opened, destination, changing, roomiest, resources)
             draft = result.draft
             if settings.keep_removed and destination and result.stage:
                 handle = resources.enter_context((result.stage / "removed").open("x+b", buffering=0))
@@ -105,12 +106,14 @@ def sparsify(
                     f"The removed values are in {removed_path(destination.path)}, for `prunecli restore`."
                 )
             size = outputs.commit(result, source, destination, manifest, resources) or size
+        metrics, scoring_notes = comparison.after_writing(draft.targets) if comparison else (None, ())
 
     measured = list(zip(layers, outcomes, strict=True))
     before, after = densities.totals(measured, size_before, before=True), densities.totals(measured, size)
     changed = any(
         outcome.tally and outcome.tally.nonzero < outcome.tally.nonzero_before for outcome in outcomes
     )
+    advice = recovery_advice(opened, destination)
     return Report(
         "sparsify",
         opened.source,
@@ -121,7 +124,13 @@ def sparsify(
         before=replace(before, macs=macs),
         coverage=densities.coverage([pair for pair in measured if pair[0].pattern]),
         tensors=densities.tensor_reports(measured, manifest),
-        notes=(*notes, _RECOVERY_NOTE if changed else "The weights already held the pattern; none changed."),
+        metrics=metrics,
+        metrics_before=comparison.before if comparison else None,
+        notes=(
+            *notes,
+            *scoring_notes,
+            advice if changed else "The weights already held the pattern; none changed.",
+        ),
     )
 
 

@@ -1,5 +1,6 @@
 """Matching a module's tensors to a checkpoint's, whatever prefixes training added to the keys."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,15 +8,17 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from prunecli.checkpoint.live import describe_module
+from prunecli.checkpoint.live import describe_module, to_torch
 from prunecli.checkpoint.table import Checkpoint, ModuleInfo, StateDict
 from prunecli.checkpoint.tensor import Shape
 from prunecli.errors import InputError
 from prunecli.models import huggingface
+from prunecli.models.resize import sizes_of_lazy
 from prunecli.sparsity.kinds import dotless_twins
 from prunecli.sparsity.weights import find_weights
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))((module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.)+")
+_COPY = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])", re.IGNORECASE)
 _LISTED = 5
 
 
@@ -32,6 +35,12 @@ class Binding:
     def name(self, key: str) -> str:
         return self.state_dict.prefix + self.keys[key]
 
+    @property
+    def label(self) -> str:
+        key, saved = next(iter(self.keys.items()))
+        prefix = saved.removesuffix(key).rstrip(".") if saved.endswith(key) else ""
+        return ".".join(filter(None, [self.state_dict.place, prefix])) or "the state dict"
+
     def shape(self, key: str) -> Shape:
         return self.state_dict.tensors[self.keys[key]].shape
 
@@ -43,6 +52,7 @@ def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
 
 def bind(module: nn.Module, checkpoint: Checkpoint, by_order: bool = False) -> list[Binding]:
     """Every copy of the module's weights. The first is whole, and among those that --key chose."""
+    _materialise(module, checkpoint)
     tensors = tensors_of(module)
     if not tensors:
         raise InputError(f"{type(module).__name__} has no weights. Check the model.")
@@ -67,8 +77,32 @@ def bind(module: nn.Module, checkpoint: Checkpoint, by_order: bool = False) -> l
         if other is not best
         and 3 * len(other.keys) >= len(best.keys)
         and all(key in best.keys and other.shape(key) == best.shape(key) for key in other.keys)
+        and (is_folder or _COPY.search(f"{other.label} {best.label}") or _is_near(other, best))
     ]
     return [best, *copies]
+
+
+def _is_near(other: Binding, best: Binding) -> bool:
+    """Another network of the same class, such as a GAN's second generator, is no copy: its weights are unrelated."""
+    key = max(other.keys, key=lambda key: (0 < (n := math.prod(other.shape(key))) < 1 << 22, n))
+    first, second = (to_torch(b.state_dict.tensors[b.keys[key]]).float().flatten() for b in (other, best))
+    return bool(torch.cosine_similarity(first, second, dim=0) > 0.5)
+
+
+def _materialise(module: nn.Module, checkpoint: Checkpoint) -> None:
+    """A lazy layer takes its shapes from the checkpoint, as it does in `load_state_dict`."""
+    saved = {
+        _bare(key): tensor
+        for state_dict in checkpoint.state_dicts
+        for key, tensor in state_dict.tensors.items()
+    }
+    for key, tensor in tensors_of(module).items():
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
+            shapes = (other.shape for name, other in saved.items() if f".{name}".endswith(f".{key}"))
+            tensor.materialize(next(shapes, (1,)))
+    for layer in module.modules():
+        if isinstance(layer, nn.modules.lazy.LazyModuleMixin) and not layer.has_uninitialized_params():
+            vars(layer).update(sizes_of_lazy(layer))
 
 
 def module_paths(binding: Binding) -> dict[str, str]:
@@ -174,7 +208,7 @@ def _complete(
         f"{key}: {list(tensor.shape)} in the checkpoint; not in the model"
         for key in extra
         if (tensor := state_dict.tensors[key]).dtype.layout
-        and (tensor.numel > 1 or key.endswith(("weight", "bias")))
+        and not key.endswith(("total_ops", "total_params", "masked_bias"))
     ]
     return Binding(state_dict, keys, masks, followers, problems)
 

@@ -30,6 +30,23 @@ def is_hugging_face(module: nn.Module) -> bool:
     return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
 
 
+def is_causal(module: nn.Module) -> bool:
+    names = [base.__name__ for base in type(module).__mro__]
+    return is_hugging_face(module) and any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+
+
+def load_tokenizer(source: str | Path | None) -> Any:
+    """From a folder, or from `hf://org/name`."""
+    has_files = source and (str(source).startswith("hf://") or any(Path(source).glob("*token*")))
+    if not source or not has_files:
+        raise InputError("Text needs a tokenizer, and the model has none. Set data.tokenizer in the spec.")
+    transformers = require_package("transformers", "text")
+    with blame(f"Loading the tokenizer of {source}"), _quiet(transformers):
+        return transformers.AutoTokenizer.from_pretrained(
+            str(source).removeprefix("hf://"), trust_remote_code=False
+        )
+
+
 def from_folder(
     folder: Path, config: Mapping[str, Any], dtype: torch.dtype, arguments: Mapping[str, Any]
 ) -> nn.Module:

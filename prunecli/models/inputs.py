@@ -40,10 +40,23 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
         yield value
     elif depth < 8 and not isinstance(value, nn.Module | type):
         items = value.values() if isinstance(value, Mapping) else value
-        for item in (
-            items if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {}).values()
-        ):
+        for item in items if isinstance(value, Mapping | list | tuple) else _attributes(value):
             yield from tensors_in(item, depth + 1)
+
+
+def _attributes(value: Any) -> list[Any]:
+    slots = getattr(type(value), "__slots__", ())
+    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
+
+
+def takes_tokens(module: nn.Module) -> bool:
+    if is_hugging_face(module):
+        return bool(module.main_input_name == "input_ids")
+    return isinstance(_first_layer(module), nn.Embedding | nn.EmbeddingBag)
+
+
+def _first_layer(module: nn.Module) -> nn.Module | None:
+    return next((layer for layer in module.modules() if layer._parameters and not layer._modules), None)
 
 
 def as_inputs(examples: Any) -> Inputs:
@@ -57,10 +70,10 @@ def random_inputs(module: nn.Module, shapes: Sequence[Shape]) -> Inputs:
     """Token ids where the model starts with an embedding, noise otherwise."""
     generator = torch.Generator().manual_seed(0)
     weight = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
-    first_layer = next((layer for layer in module.modules() if layer._parameters), None)
+    first_layer = _first_layer(module)
 
     def make(shape: Shape, table: Any) -> torch.Tensor:
-        if isinstance(table, nn.Embedding) and len(shape) <= 2:
+        if isinstance(table, nn.Embedding | nn.EmbeddingBag) and len(shape) <= 2:
             return torch.randint(min(table.num_embeddings, 1000), shape, generator=generator)
         return torch.randn(shape, generator=generator).to(weight.dtype)
 

@@ -1,8 +1,9 @@
 """A checkpoint and the model settings to a module that holds the checkpoint's weights."""
 
+import copy
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunecli.checkpoint.live import to_torch
+from prunecli.checkpoint.live import read_module, to_torch
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.checkpoint.tensor import Shape
-from prunecli.errors import InputError
+from prunecli.checkpoint.tensor import Shape, Tensor
+from prunecli.errors import InputError, some_of
 from prunecli.models import huggingface
 from prunecli.models.binding import Binding, bind, mismatch, resized, shape_problems, tensors_of
 from prunecli.models.inputs import Inputs, as_inputs, default_shape, random_inputs
@@ -31,6 +32,17 @@ class Model:
     shapes: Sequence[Shape]  # of its inputs; empty if unknown
     examples: Any  # the user's own inputs, or code that makes them
     record: Mapping[str, Any]  # what a manifest may say about it
+    reference: str | None = None
+    has_given_shape: bool = False
+    folder: Path | None = None  # with its tokenizer or image settings
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self.copies[0].state_dict.config
+
+    @property
+    def other_copies(self) -> str:
+        return some_of([other.label for other in self.copies[1:]])
 
     @property
     def device(self) -> torch.device:
@@ -68,7 +80,7 @@ def open_model(checkpoint: Checkpoint, settings: ModelSpec, live: nn.Module | No
         if takes(factory, "cfg") and "cfg" not in arguments and (saved := checkpoint.cfg):
             arguments["cfg"] = list(saved)
         if reference == "cfg":
-            arguments = _chain_arguments(arguments, shapes, checkpoint)
+            arguments = _chain_arguments(arguments, shapes, checkpoint.state_dicts[0].tensors)
         module = build(factory, arguments, str(getattr(reference, "__name__", reference)))
     elif checkpoint.path and checkpoint.path.is_dir() and "model_type" in config:
         module, holds_weights = (
@@ -91,16 +103,51 @@ def open_model(checkpoint: Checkpoint, settings: ModelSpec, live: nn.Module | No
 
     name = reference if isinstance(reference, str) else None
     shapes = shapes or [shape for shape in [default_shape(module, name, config)] if shape]
+    record = _record(name, arguments, shapes)
+    folder = checkpoint.path if checkpoint.path and checkpoint.path.is_dir() else None
+    examples = _examples(settings.example_inputs)
+    return Model(module, copies, shapes, examples, record, name, settings.input_shape is not None, folder)
+
+
+def fresh_model(settings: ModelSpec) -> tuple[Checkpoint, Model]:
+    """A newly initialised model, and the checkpoint that it would be."""
+    if settings.ref is None:
+        raise InputError("--from-scratch needs a model. Add --model, or model.ref in the spec.")
+    arguments, module = dict(settings.args), settings.ref
+    if settings.ref == "cfg":
+        arguments = _chain_arguments(arguments, shapes_of(settings.input_shape), {})
+    if not isinstance(module, nn.Module):
+        module = build(find_factory(settings.ref), arguments, str(settings.ref), initialise=True)
+    checkpoint = read_module(module)
+    model = open_model(checkpoint, settings, live=module)
+    name = settings.ref if isinstance(settings.ref, str) else None
+    shapes = model.shapes or [shape for shape in [default_shape(module, name, {})] if shape]
+    return checkpoint, replace(model, shapes=shapes, record=_record(name, arguments, shapes), reference=name)
+
+
+def _record(reference: str | None, arguments: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[str, Any]:
     record: dict[str, Any] = {"input_shape": shapes} if shapes else {}
-    if is_registered(name) and plain_arguments(arguments) == arguments:
-        record |= {"ref": name, "args": arguments}
-    return Model(module, copies, shapes, _examples(settings.example_inputs), record)
+    if is_registered(reference) and plain_arguments(arguments) == arguments:
+        record |= {"ref": reference, "args": arguments}
+    return record
 
 
-def pick_device(name: str | None) -> torch.device | None:
+def copy_of(reference: Any) -> Any:
+    if not isinstance(reference, nn.Module):
+        return reference
+    # Pruning hooks and weight norm leave computed weights behind, which `deepcopy` refuses.
+    computed = [
+        value for layer in reference.modules() for value in vars(layer).values() if torch.is_tensor(value)
+    ]
+    with blame("Copying the model"):
+        return copy.deepcopy(reference, {id(value): value.detach() for value in computed})
+
+
+def pick_device(name: str | None) -> Any:
     if name == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    return torch.device(name) if name else None
+    with blame(f"Using --device {name}"):
+        return torch.tensor(float(torch.ones((), device=name)), device=name).device if name else None
 
 
 def saved_values(
@@ -141,14 +188,13 @@ def _recorded_shapes(manifest: Manifest) -> list[Shape]:
 
 
 def _chain_arguments(
-    given: Mapping[str, Any], shapes: Sequence[Shape], checkpoint: Checkpoint
+    given: Mapping[str, Any], shapes: Sequence[Shape], saved: Mapping[str, Tensor]
 ) -> dict[str, Any]:
     """The head's widths and the convolutions' kernel and bias show in the checkpoint."""
     if not shapes or "cfg" not in given:
         raise InputError(
             "The cfg model needs --input-shape and --model-arg cfg=32,M,64 (or the same in the spec)."
         )
-    saved = checkpoint.state_dicts[0].tensors
     seen: dict[str, Any] = {"head": [tensor.shape[0] for tensor in saved.values() if len(tensor.shape) == 2]}
     if first := next((key for key, tensor in saved.items() if len(tensor.shape) > 2), None):
         seen |= {"kernel": saved[first].shape[-1], "bias": first.removesuffix("weight") + "bias" in saved}
@@ -207,26 +253,38 @@ def _check_fit(module: nn.Module, binding: Binding, manifest: Manifest, source: 
     )
     if is_narrower and all(key in manifest.slimmed for key in map(binding.name, resized(tensors, binding))):
         return
-    layers = [
-        (key, layer)
-        for path, layer in module.named_modules()
-        if (key := f"{path}.weight".lstrip(".")) in binding.keys and tensors[key].ndim > 1
-    ]
-    if is_narrower and layers:
-        (first, first_layer), (last, last_layer) = layers[0], layers[-1]
-        ends = (
-            (first, 0 if _has_inputs_first(first_layer) else 1),
-            (last, int(_has_inputs_first(last_layer))),
+    if not is_narrower or not _could_be_slimmed(module, tensors, binding):
+        raise mismatch(source, problems)
+
+
+def _could_be_slimmed(module: nn.Module, tensors: Mapping[str, torch.Tensor], binding: Binding) -> bool:
+    """Outputs that a layer lost, another must have lost as inputs, and the other way round."""
+    lost: dict[bool, set[tuple[int, int]]] = {
+        True: set(),
+        False: set(),
+    }  # by "is an output": size, and how many
+    for key in resized(tensors, binding):
+        own, saved = tensors[key].shape, binding.shape(key)
+        layer = (
+            module.get_submodule(key.rpartition(".")[0]) if key.endswith("weight") and len(own) > 1 else None
         )
-        keeps_ends = all(binding.shape(key)[axis] == tensors[key].shape[axis] for key, axis in ends)
-        if keeps_ends and all(binding.shape(key)[2:] == tensors[key].shape[2:] for key, _ in layers):
-            return
-    raise mismatch(source, problems)
+        if layer is not None and own[2:] != saved[2:]:
+            return False
+        inputs_first = (
+            getattr(layer, "transposed", False) or hasattr(layer, "nf") or isinstance(layer, nn.Embedding)
+        )
+        for axis in (0, 1) if layer is not None else ():
+            if saved[axis] != own[axis]:
+                lost[axis == inputs_first].add((own[axis], saved[axis]))
 
+    # The same share is lost across a flatten or a chunk; a concatenation loses the sum of its parts.
+    def is_share(first: tuple[int, int], second: tuple[int, int]) -> bool:
+        return first[0] * second[1] == first[1] * second[0]
 
-def _has_inputs_first(layer: nn.Module) -> bool:
-    return (
-        bool(getattr(layer, "transposed", False)) or hasattr(layer, "nf") or isinstance(layer, nn.Embedding)
+    joined = [sizes for sizes in lost[False] if not any(is_share(sizes, made) for made in lost[True])]
+    unread = [made for made in lost[True] if not any(is_share(made, sizes) for sizes in lost[False])]
+    return all(any(made[0] < sizes[0] for sizes in joined) for made in unread) and all(
+        any(made[0] < sizes[0] for made in lost[True]) for sizes in joined
     )
 
 

@@ -14,9 +14,7 @@ def assign(module: nn.Module, values: Mapping[torch.Tensor, torch.Tensor]) -> At
     """The tensors stay the same objects, so ties hold. Returns the attributes that changed, by module."""
     reshaped = {tensor for tensor, value in values.items() if tensor.shape != value.shape}
     for tensor, value in values.items():
-        if tensor in reshaped:
-            tensor.grad = None
-        tensor.data = value
+        _set_data(tensor, value)
     changes: dict[str, dict[str, Any]] = {}
     for path, layer in module.named_modules() if reshaped else ():
         main = _main_tensor(layer)
@@ -45,11 +43,24 @@ def assigned(module: nn.Module, values: Mapping[torch.Tensor, torch.Tensor]) -> 
         yield assign(module, values)
     finally:
         for tensor, data, grad in originals:
-            tensor.data = data
+            _set_data(tensor, data)
             tensor.grad = grad
         for current, saved in (*attributes, *containers):
             current.clear()
             current.update(saved) if isinstance(current, dict) else current.extend(saved)
+
+
+def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    if tensor.requires_grad and tensor.shape != value.shape:
+        tensor.grad = None
+        # While an old graph lives, autograd remembers the old shape; only a change of type makes it forget.
+        tensor.data = value.new_empty(0, dtype=torch.half if value.dtype != torch.half else torch.float)
+    tensor.data = value
+
+
+def sizes_of_lazy(layer: nn.Module) -> dict[str, Any]:
+    main = _main_tensor(layer)
+    return {} if main is None else _sizes(layer, main.shape)
 
 
 def _main_tensor(layer: nn.Module) -> torch.Tensor | None:

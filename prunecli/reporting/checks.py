@@ -1,9 +1,14 @@
 """The checks that `report` makes on the weights themselves."""
 
+import re
+from collections.abc import Mapping
+
 from prunecli.errors import some_of
 from prunecli.pattern import Structured
 from prunecli.reporting.density import Measured, coverage, share
 from prunecli.reporting.report import Check
+
+_LOWER_IS_BETTER = re.compile(r"loss|err|perplexity|ppl|(^|_)(r?mse|mae|wer|cer)($|_)", re.IGNORECASE)
 
 
 def check_pattern(measured: Measured, pattern: Structured, parameters: int) -> Check:
@@ -23,6 +28,19 @@ def check_density(measured: Measured, limit: float, parameters: int) -> Check:
     passed = covered.density <= limit + 0.5 * covered.tensors / covered.parameters
     verdict = f"density {covered.density:.4f} is {'within' if passed else 'above'} {limit:g}"
     return Check("max_density", passed, f"{_covers(eligible, parameters)}; {verdict}")
+
+
+def gain(after: Mapping[str, float], before: Mapping[str, float]) -> float:
+    """How much better the main metric, the first, has become."""
+    name = next(iter(after))
+    return (after[name] - before[name]) * (-1 if _LOWER_IS_BETTER.search(name) else 1)
+
+
+def check_drop(metrics: Mapping[str, float], baseline: Mapping[str, float], limit: float) -> Check:
+    name, drop = next(iter(metrics)), -gain(metrics, baseline)
+    passed = drop <= limit + 1e-9
+    verdict = f"a drop of {drop + 0:.4g} is {'within' if passed else 'above'} {limit:g}"
+    return Check("max_drop", passed, f"{name} {baseline[name]:.5g} -> {metrics[name]:.5g}; {verdict}")
 
 
 def _covers(eligible: Measured, parameters: int) -> str:

@@ -1,5 +1,7 @@
 """The value that every command returns. Its fields are the keys of `--json`."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +77,33 @@ class GroupReport:
 
 
 @dataclass(frozen=True)
+class Training:
+    steps: int
+    epochs: float
+    batch_size: int  # of a step, over all processes and accumulated batches
+    optimizer: str
+    lr: float
+    precision: str
+    device: str
+    processes: int
+    masked_tensors: int
+    loss: float | None
+    kept_step: int | None  # whose weights were written
+    seconds: float
+    log: str | None
+
+
+@dataclass(frozen=True)
+class Scales:
+    """How the magnitudes of the BatchNorm scales are distributed."""
+
+    bn_l1: float
+    edges: tuple[float, ...]
+    counts: tuple[int, ...]  # below the first edge, between each two, and from the last up
+    free: float  # the share that is negligible within its layer
+
+
+@dataclass(frozen=True)
 class Report:
     command: str
     input: str | None
@@ -91,6 +120,10 @@ class Report:
     cfg: tuple[int | str, ...] | None = None
     layers: tuple[LayerWidth, ...] = ()
     groups: tuple[GroupReport, ...] = ()
+    metrics: Mapping[str, float] | None = None
+    metrics_before: Mapping[str, float] | None = None  # of the input, or of the baseline
+    training: Training | None = None
+    scales: Scales | None = None
     checks: tuple[Check, ...] = ()
     notes: tuple[str, ...] = ()
     error: str | None = None
@@ -115,6 +148,10 @@ def _plain(value: Any) -> Any:
     # `dataclasses.asdict` deep-copies every leaf, which takes seconds on a large table.
     if type(value) is tuple:
         return [_plain(item) for item in value]
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) is float and not math.isfinite(value):
+        return None  # JSON has no NaN
     if hasattr(value, "__dataclass_fields__"):
         return {key: _plain(item) for key, item in vars(value).items() if key != "macs" or item is not None}
     return value

@@ -8,7 +8,7 @@ from math import prod
 from typing import TypeVar
 
 from prunecli.errors import printable, some_of
-from prunecli.reporting.report import LayerWidth, Report, TensorReport
+from prunecli.reporting.report import LayerWidth, Report, Scales, TensorReport, Training
 
 _MAX_ROWS = 60
 _INDEX = re.compile(r"\.[0-9]+")
@@ -18,13 +18,16 @@ _NUMBER = re.compile(r"([0-9]{1,9})")
 
 def render(report: Report, width: int = 80, verbose: bool = False) -> str:
     """`verbose` lists every tensor on its own line."""
-    title = f"{report.input} -> {report.output}" if report.output else str(report.input)
+    title = " -> ".join(filter(None, [report.input or "(from scratch)", report.output]))
     blocks = [[printable(title) + (" (dry run: nothing was written)" if report.dry_run else "")]]
     if report.layers:
         blocks += [_width_table(report.layers, width, verbose), _pinned(report.layers, width, verbose)]
-    elif report.tensors:
+    elif report.tensors and (verbose or not report.training):
         blocks += [_tensor_table(report, width, verbose), _skipped(report.tensors, width, verbose)]
-    blocks.append([*_ranking(report, width, verbose), *_summary(report)])
+    blocks.append(
+        [*_training(report.training), *_ranking(report, width, verbose), *_summary(report), *_metrics(report)]
+    )
+    blocks.append(_scales(report.scales) if report.scales and (report.scales.bn_l1 or verbose) else [])
     blocks += [_wrap(note, width) for note in report.notes]
     blocks.append(check_lines(report, width))
     return "\n\n".join("\n".join(block) for block in blocks if block)
@@ -135,12 +138,53 @@ def _summary(report: Report) -> list[str]:
     if before is None or after is None:
         return lines
     lines.append(_change("Parameters", before.parameters, after.parameters, "{:,}".format))
-    if report.coverage:
+    if report.coverage or (report.training and report.training.masked_tensors):
         counts = dict.fromkeys(f"{totals.nonzero:,} ({totals.density:.1%})" for totals in (before, after))
         lines.append(f"{'Non-zero':<12}{' -> '.join(counts)}")
     if before.macs and after.macs:
         lines.append(_change("MACs", before.macs, after.macs, "{:,}".format))
     return [*lines, _change("Size", before.bytes, after.bytes, _size)]
+
+
+def _metrics(report: Report) -> list[str]:
+    before, after = report.metrics_before or {}, report.metrics or {}
+    return [
+        printable(f"{name:<11} ")
+        + " -> ".join(f"{scores[name]:.5g}" for scores in (before, after) if name in scores)
+        for name in {**before, **after}
+    ]
+
+
+def _training(training: Training | None) -> list[str]:
+    if training is None:
+        return []
+    processes = f" in {training.processes} processes" if training.processes > 1 else ""
+    lines = [
+        f"{'Training':<12}{training.steps:,} steps of {training.batch_size} samples ({training.epochs:.3g} epochs)",
+        f"{'Optimizer':<12}{training.optimizer}, peak rate {training.lr:.3g}",
+        f"{'Device':<12}{training.device}{processes}, {training.precision}",
+    ]
+    if training.masked_tensors:
+        lines.append(f"{'Masks':<12}held on {training.masked_tensors} tensors")
+    if training.kept_step is not None:
+        best = f"; step {training.kept_step:,} scored best and was kept" * (
+            training.kept_step < training.steps
+        )
+        lines.append(f"{'Took':<12}{training.seconds:.1f} s{best}")
+    if training.log:
+        lines.append(f"{'Log':<12}{training.log}")
+    return list(map(printable, lines))
+
+
+def _scales(scales: Scales) -> list[str]:
+    labels = [*(f"< {edge:g}" for edge in scales.edges), f">= {scales.edges[-1]:g}"]
+    total = sum(scales.counts)
+    bars = [
+        f"  {label:>8} {count:>6,} {'#' * round(50 * count / total)}".rstrip()
+        for label, count in zip(labels, scales.counts, strict=True)
+    ]
+    verdict = f"{scales.free:.0%} of the channels are under 1% of their layer's largest: free to cut."
+    return [f"BatchNorm scales, after a penalty of {scales.bn_l1:.3g}", *bars, verdict]
 
 
 def _change(label: str, before: int, after: int, show: Callable[[int], str]) -> str:

@@ -1,0 +1,83 @@
+"""A data reference to a Data."""
+
+import os
+from collections.abc import Sized
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from prunecli.data.arrays import read_arrays
+from prunecli.data.source import Data, Indices, batch_size_for, derive_seed, seed_everything
+from prunecli.data.text import read_text
+from prunecli.errors import InputError
+from prunecli.models.inputs import tensors_in
+from prunecli.models.loader import Model
+from prunecli.models.reference import require_package
+from prunecli.spec import DataSpec
+from prunecli.usercode import blame, is_code_reference, load_code
+
+
+def open_data(reference: Any, model: Model, settings: DataSpec, resources: ExitStack) -> Data:
+    if not isinstance(reference, str | os.PathLike):
+        return _from_code(reference, type(reference).__name__, settings)
+    if isinstance(reference, str) and is_code_reference(reference):
+        return _from_code(load_code(reference), reference, settings)
+    path = Path(reference).expanduser()
+    if not path.exists():
+        raise InputError(f"The data {path} does not exist. Check the path.")
+    if path.is_dir():
+        require_package("PIL", "vision")
+        from prunecli.data.images import class_folders, read_images
+
+        train = Path(settings.train) if isinstance(settings.train, str | os.PathLike) else path
+        return read_images(path, model, settings, class_folders(train) if train.is_dir() else ())
+    if path.suffix in (".npz", ".safetensors"):
+        return read_arrays(path, model)
+    if path.suffix in (".txt", ".jsonl"):
+        return read_text(path, model, settings, resources)
+    raise InputError(
+        f"{path} is not a kind of data that prunecli reads. "
+        "Use an image folder, .npz, .safetensors, .txt, .jsonl, or file.py:function."
+    )
+
+
+def _from_code(given: Any, name: str, settings: DataSpec) -> Data:
+    with blame(f"Making the data {name}"):
+        seed_everything(0)  # generated data must be the same in every process, and after --resume
+        source = given() if callable(given) else given
+        if isinstance(source, IterableDataset):
+            source = DataLoader(source, settings.batch_size or 32, collate_fn=_collate)
+        is_loader = isinstance(source, DataLoader)
+        if not is_loader and not (hasattr(source, "__getitem__") and isinstance(source, Sized)):
+            raise InputError(f"{name} gave {type(source).__name__}. It must give a Dataset or a DataLoader.")
+        is_stream = (
+            is_loader
+            and isinstance(source.dataset, IterableDataset)
+            and not isinstance(source.dataset, Sized)
+        )
+        count = sum(1 for _ in source) if is_stream else len(source)
+        if not count:
+            raise InputError(f"{name} has no samples. Check what it returns.")
+        if is_loader:
+            return Data(name, count, loader=source)
+        elements = sum(tensor.numel() for tensor in tensors_in(_collate([source[0]])))
+
+    def fetch(indices: Indices, seed: int | None) -> Any:
+        with blame(f"Reading from {name}"):
+            seed_everything(derive_seed(seed or 0, int(indices[0])))
+            return _collate([source[index] for index in indices.tolist()])
+
+    return Data(name, count, fetch, batch_size=batch_size_for(elements))
+
+
+def _collate(samples: list[Any]) -> Any:
+    """Samples whose targets are dicts, as detectors have them, or that differ in size, stay lists."""
+    is_tuple = isinstance(samples[0], tuple | list)
+    if not (is_tuple and isinstance(samples[0][-1], dict)):
+        try:
+            return default_collate(samples)
+        except RuntimeError:
+            pass
+    return tuple(map(list, zip(*samples, strict=True))) if is_tuple else samples

@@ -1,0 +1,150 @@
+"""A data set as the rest of prunecli sees it, and the order in which its batches come."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Data:
+    """Either `fetch` gathers any samples into a batch, or the user's `loader` makes its own batches."""
+
+    name: str
+    count: int  # of samples; of batches for a loader
+    fetch: Callable[[Indices, int | None], Any] | None = None  # given a seed, it augments
+    loader: Iterable[Any] | None = None
+    batch_size: int = 32  # what suits samples of this size
+    label_range: tuple[int, int] | None = None
+    guessed_classes: Sequence[str] = ()  # folder names that are the classes only if they are all there
+    notes: list[str] = field(default_factory=list)
+
+
+class Part(NamedTuple):
+    """One process's batch, and its weight in the step's mean loss."""
+
+    batch: Any
+    weight: float
+
+
+@dataclass(frozen=True)
+class Order:
+    """Every batch depends on the seed and its place alone, so a run can resume anywhere, on any
+    number of processes."""
+
+    batch_size: int  # over all processes
+    accumulate: int
+    seed: int
+    rank: int = 0
+    processes: int = 1
+    workers: int = 0
+
+    def steps_per_epoch(self, data: Data) -> int:
+        """A last, smaller step is left out: BatchNorm cannot train on a single sample."""
+        if data.loader is None:
+            return max(data.count // (self.batch_size * self.accumulate), 1)
+        return max(data.count // (self.accumulate * self._loader_stride(data)), 1)
+
+    def steps(self, data: Data, epoch: int, first: int) -> Iterator[list[Part]]:
+        return (self._fetched if data.loader is None else self._loaded)(data, epoch, first)
+
+    def _fetched(self, data: Data, epoch: int, first: int) -> Iterator[list[Part]]:
+        assert data.fetch is not None
+        shuffled = np.random.default_rng([self.seed, epoch]).permutation(data.count)
+        size = min(self.batch_size * self.accumulate, data.count)
+        chunks = min(self.accumulate, max(size // self.batch_size, 1))
+
+        def requests() -> Iterator[tuple[Indices, int]]:
+            for step in range(first, self.steps_per_epoch(data)):
+                for chunk in np.array_split(shuffled[step * size : (step + 1) * size], chunks):
+                    yield chunk[self.rank :: self.processes], derive_seed(self.seed, epoch)
+
+        fetcher = _Fetcher(data.fetch)
+        parts: Iterator[tuple[Any, int]] = map(fetcher.__getitem__, requests())
+        if self.workers:
+            parts = iter(
+                DataLoader(fetcher, None, sampler=requests(), num_workers=self.workers, collate_fn=_as_is)
+            )
+        while step := list(islice(parts, chunks)):
+            yield [Part(batch, count * self.processes / size) for batch, count in step]
+
+    def _loader_stride(self, data: Data) -> int:
+        return 1 if isinstance(getattr(data.loader, "sampler", None), DistributedSampler) else self.processes
+
+    def _loaded(self, data: Data, epoch: int, first: int) -> Iterator[list[Part]]:
+        loader: Any = data.loader
+        stride = self._loader_stride(data)
+        if hasattr(getattr(loader, "sampler", None), "set_epoch"):
+            loader.sampler.set_epoch(epoch)
+        if getattr(loader, "generator", None) is not None:
+            loader.generator.manual_seed(derive_seed(self.seed, epoch))
+
+        def batches() -> Iterator[Any]:
+            seed_everything(derive_seed(self.seed, epoch))
+            for index, batch in enumerate(loader):
+                yield batch
+                seed_everything(derive_seed(self.seed, epoch, index))  # the step in between drew numbers too
+
+        own = islice(batches(), self.rank % stride + first * self.accumulate * stride, None, stride)
+        for _ in range(first, self.steps_per_epoch(data)):
+            step = list(islice(own, self.accumulate))
+            yield [Part(batch, 1 / len(step)) for batch in step]
+
+
+@dataclass(frozen=True)
+class _Fetcher(Dataset[Any]):
+    fetch: Callable[[Indices, int | None], Any]
+
+    def __getitem__(self, request: tuple[Indices, int]) -> tuple[Any, int]:
+        return self.fetch(*request), len(request[0])
+
+
+def _as_is(value: Any) -> Any:
+    return value
+
+
+def in_order(data: Data, batch_size: int | None, rank: int = 0, processes: int = 1) -> Iterator[Any]:
+    """Every sample once, without augmentation; each process gets its share of the batches."""
+    if data.fetch is None:
+        yield from islice(data.loader or (), rank, None, processes)
+        return
+    size = batch_size or data.batch_size
+    for start in range(rank * size, data.count, size * processes):
+        yield data.fetch(np.arange(start, min(start + size, data.count)), None)
+
+
+def derive_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
+
+
+def seed_everything(seed: int) -> None:
+    """The user's transforms may draw from any of the three global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+@contextmanager
+def own_randomness() -> Iterator[None]:
+    """Leave the caller's random numbers as they were."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def batch_size_for(elements: int) -> int:
+    """From the elements of one sample."""
+    return 128 if elements <= 3 * 64 * 64 else 32 if elements <= 3 * 384 * 384 else 8

@@ -1,0 +1,94 @@
+"""`--val` on any command. torch is imported only once there is data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, cast
+
+from prunecli.checkpoint.tensor import Tensor
+from prunecli.errors import PruneError, message_of
+from prunecli.jobs.modelling import ModelFlags, model_settings
+from prunecli.spec import DataSpec, ModelSpec, PathLike, Spec, override
+from prunecli.usercode import load_code
+
+if TYPE_CHECKING:
+    import torch
+
+    from prunecli.models.loader import Model
+    from prunecli.training.evaluation import Evaluator
+
+Scores = tuple[Mapping[str, float] | None, tuple[str, ...]]  # with notes
+
+
+class Flags(ModelFlags, total=False):
+    """The keywords that describe the model and the data to score it on."""
+
+    val: Any  # a data reference, a Dataset or a DataLoader
+    classes: PathLike | Sequence[str] | None
+    seq_len: int | None
+    batch_size: int | None
+    metric: str | Callable[..., Any] | None
+
+
+def settings_from(spec: Spec, flags: Flags) -> tuple[ModelSpec, DataSpec]:
+    given: dict[str, Any] = dict(flags)
+    data = {
+        key: given.pop(key, None) for key in Flags.__annotations__.keys() - ModelFlags.__annotations__.keys()
+    }
+    return model_settings(spec.model, cast(ModelFlags, given)), override(spec.data, **data)
+
+
+def make_evaluator(
+    model: "Model",
+    settings: DataSpec,
+    resources: ExitStack,
+    quiet: bool,
+    fallback: Callable[..., Any] | None = None,
+) -> "Evaluator":
+    from prunecli.data.reference import open_data
+    from prunecli.data.source import own_randomness
+    from prunecli.training.evaluation import Evaluator
+
+    metric = load_code(settings.metric) if isinstance(settings.metric, str) else settings.metric
+    with own_randomness():
+        data = open_data(settings.val, model, settings, resources)
+    return Evaluator(data, settings.batch_size, settings.task, metric or fallback, quiet)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A model's scores before a change. They come first, so that bad data is named before any work is done."""
+
+    model: "Model"
+    evaluator: "Evaluator"
+    before: Mapping[str, float]
+
+    def after(self, values: "Mapping[torch.Tensor, torch.Tensor]") -> Scores:
+        """The scores with these new values. A failure now must not cost the finished work."""
+        from prunecli.models.resize import assigned
+
+        try:
+            with assigned(self.model.module, values):
+                return self.evaluator(self.model.module), tuple(self.evaluator.data.notes)
+        except PruneError as error:
+            return None, (f"The result could not be evaluated. {message_of(error)}",)
+
+    def after_writing(self, targets: Mapping[str, Tensor]) -> Scores:
+        """The same, for new tensors by their names in the checkpoint."""
+        from prunecli.models.loader import saved_values
+
+        binding = self.model.copies[0]
+        saved = binding.state_dict
+        tensors = {key: targets.get(saved.prefix + key, tensor) for key, tensor in saved.tensors.items()}
+        return self.after(
+            saved_values(self.model.module, replace(binding, state_dict=replace(saved, tensors=tensors)))
+        )
+
+
+def compare(
+    model: "Model | None", settings: DataSpec, resources: ExitStack, quiet: bool
+) -> Comparison | None:
+    if model is None or settings.val is None:
+        return None
+    evaluator = make_evaluator(model, settings, resources, quiet)
+    return Comparison(model, evaluator, evaluator(model.module))

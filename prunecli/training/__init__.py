@@ -1,0 +1,1 @@
+"""Losses, evaluation, holding masks, the BN-scale penalty, and the training loop."""

@@ -1,0 +1,71 @@
+"""Keeping pruned weights at zero through any optimizer."""
+
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from prunecli.errors import InputError
+from prunecli.training.parallel import local, whole
+
+# A trained dense layer has the odd exact zero too, and those must stay free to move.
+_DENSE_FROM = 0.95
+
+
+def keep_sparse(model: nn.Module, optimizer: torch.optim.Optimizer) -> ExitStack:
+    """Hold the zeros of the model's pruned weights: mask gradients before each step and weights after it.
+
+    Call it once the weights are loaded. `close()` on the result lets go.
+    """
+    names = pruned_weights(model)
+    if not names:
+        raise InputError("The model has no pruned weights to hold. Load the sparse checkpoint first.")
+    return hold_zeros([parameter for name, parameter in model.named_parameters() if name in names], optimizer)
+
+
+def pruned_weights(model: nn.Module, recorded: Collection[str] = ()) -> dict[str, int]:
+    """The weights with a pattern of zeros, and the `recorded` ones that have any, with their non-zero counts."""
+    counts = {}
+    for name, parameter in model.named_parameters():
+        if parameter.ndim >= 2 and parameter.numel():
+            count = int(whole((parameter.detach() != 0).sum()))
+            density = count / parameter.numel()
+            # A tensor of nothing but zeros was initialised so, unless it is known to be pruned.
+            if density < 1 if name in recorded else 0 < density < _DENSE_FROM:
+                counts[name] = count
+    return counts
+
+
+def hold_zeros(parameters: Iterable[nn.Parameter], optimizer: torch.optim.Optimizer) -> ExitStack:
+    masks = {parameter: _mask(local(parameter.detach()) != 0, parameter) for parameter in parameters}
+
+    @torch.no_grad()
+    def apply(to_gradients: bool) -> None:
+        tensors, factors = [], []
+        for parameter, mask in masks.items():
+            tensor = parameter.grad if to_gradients else parameter
+            if tensor is not None and not tensor.is_sparse:
+                if mask.device != tensor.device:  # the model has moved since
+                    mask = masks[parameter] = _mask(mask.bool(), parameter)
+                tensors.append(local(tensor))
+                factors.append(mask)
+        if tensors:
+            torch._foreach_mul_(tensors, factors)
+
+    def before(*_: Any) -> None:
+        apply(to_gradients=True)
+
+    def after(*_: Any) -> None:
+        apply(to_gradients=False)
+
+    hooks = ExitStack()
+    hooks.enter_context(optimizer.register_step_pre_hook(before))
+    hooks.enter_context(optimizer.register_step_post_hook(after))
+    return hooks
+
+
+def _mask(keep: torch.Tensor, parameter: nn.Parameter) -> torch.Tensor:
+    """A CPU multiplies much faster by its own type; on a GPU, memory matters more."""
+    return keep.to(parameter.device, parameter.dtype if parameter.device.type == "cpu" else torch.bool)

@@ -1,0 +1,126 @@
+"""The loss of one batch, and the memory layout and precision in which it is computed."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from prunecli.data.source import Data
+from prunecli.errors import InputError
+from prunecli.models.resize import assigned
+from prunecli.spec import FinetuneSpec
+from prunecli.training.evaluation import describe_batch, placement, sample_count, to_device
+from prunecli.training.task import Task, infer_task
+from prunecli.usercode import blame
+
+# Below this many MACs a sample, converting to bfloat16 costs a CPU more than it saves.
+_CPU_BFLOAT16_FROM = 5_000_000
+
+
+@dataclass(frozen=True)
+class Objective:
+    task: Task | None  # None with the user's own loss
+    custom: Callable[..., Any] | None
+    teacher: nn.Module | None
+    settings: FinetuneSpec
+    device: torch.device
+    dtype: torch.dtype
+    autocast: torch.dtype | None = None
+
+    def moved_to(self, device: torch.device) -> "Objective":
+        return replace(self, device=device, teacher=None if self.teacher is None else self.teacher.to(device))
+
+    def __call__(self, module: nn.Module, batch: Any) -> torch.Tensor:
+        batch = to_device(batch, self.device, self.dtype)
+        with torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
+            if self.task is None:
+                assert self.custom is not None
+                return _scalar(self.custom(module, batch))
+            output, target = self.task.predict(module, batch)
+            with torch.no_grad():
+                taught = self.task.predict(self.teacher, batch)[0] if self.teacher else None
+        loss = self.task.loss(output, target, self.settings.label_smoothing)
+        if taught is None:
+            return loss
+        temperature = self.settings.temperature or (1.0 if self.task.name == "language" else 2.0)
+        return torch.lerp(loss, self.task.distance(output, taught, temperature), self.settings.teacher_weight)
+
+
+def _scalar(loss: Any) -> torch.Tensor:
+    total = sum(loss.values()) if isinstance(loss, Mapping) else loss
+    if not isinstance(total, torch.Tensor) or total.numel() != 1 or not total.requires_grad:
+        raise InputError(
+            "--loss must return one number that has a gradient, or a dict of such. Check what it returns."
+        )
+    return total.reshape(())
+
+
+def make_objective(
+    module: nn.Module,
+    data: Data,
+    batch: Any,
+    settings: FinetuneSpec,
+    custom: Callable[..., Any] | None,
+    teacher: nn.Module | None,
+    task_name: str | None,
+) -> Objective:
+    """Tries one batch, so that a mismatch is named before training starts."""
+    if custom and teacher:
+        raise InputError("--teacher needs the built-in loss. Distil inside your --loss instead.")
+    device, dtype = placement(module)
+    with blame(f"Training on {describe_batch(batch, data)}"), assigned(module, {}):
+        task = None
+        if custom is None:
+            with torch.no_grad():
+                task = infer_task(module.eval(), to_device(batch, device, dtype), data, task_name)
+        objective = Objective(task, custom, teacher, settings, device, dtype)
+        objective(module.train(), batch)
+    return objective
+
+
+def accelerate(objective: Objective, module: nn.Module, batch: Any, is_sharded: bool) -> Objective:
+    """Mixed precision and channels-last weights, where the model runs with them."""
+    objective = replace(objective, autocast=_autocast_type(objective, module, batch))
+    if is_sharded:  # a trial that failed half-way would leave the processes out of step
+        return objective
+    networks = [module, *filter(None, [objective.teacher])]
+    weights = [p for network in networks for p in network.parameters() if p.ndim == 4]
+    for relayout in (True, False) if weights else (False,):
+        for weight in weights:
+            weight.data = weight.data.clone(
+                memory_format=torch.channels_last if relayout else torch.contiguous_format
+            )
+        # A `view` after a convolution fails on channels-last tensors, and some operations have no 16-bit form.
+        with suppress(RuntimeError), assigned(module, {}):
+            objective(module.train(), batch)
+            return objective
+    return replace(objective, autocast=None)
+
+
+def _autocast_type(objective: Objective, module: nn.Module, batch: Any) -> torch.dtype | None:
+    precision, device = objective.settings.precision, objective.device
+    if precision != "auto" or objective.dtype != torch.float32:
+        chosen: torch.dtype | None = getattr(torch, precision) if precision.endswith("16") else None
+        return chosen
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type != "cpu":
+        return torch.float16
+    # Sixteen bits are too coarse for a regression's outputs, and unknown ground under the user's own loss.
+    if (
+        not torch.cpu._is_avx512_bf16_supported()
+        or objective.task is None
+        or objective.task.name == "regression"
+    ):
+        return None
+    if any(hasattr(parameter, "placements") for parameter in module.parameters()):
+        return None
+    with FlopCounterMode(display=False) as counter, torch.no_grad(), assigned(module, {}):
+        objective.task.predict(module.eval(), to_device(batch, device, objective.dtype))
+    return (
+        torch.bfloat16 if counter.get_total_flops() >= 2 * _CPU_BFLOAT16_FROM * sample_count(batch) else None
+    )

@@ -1,0 +1,118 @@
+"""Everything that is settled and checked before the first step."""
+
+import os
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from prunecli.data.source import Data, Order, in_order
+from prunecli.errors import InputError
+from prunecli.models.huggingface import is_hugging_face
+from prunecli.models.loader import Model
+from prunecli.models.resize import assigned
+from prunecli.spec import DataSpec, FinetuneSpec
+from prunecli.training import parallel
+from prunecli.training.evaluation import Evaluator, Metrics
+from prunecli.training.loop import Run
+from prunecli.training.masks import pruned_weights
+from prunecli.training.objective import Objective, accelerate, make_objective
+from prunecli.training.parallel import World
+from prunecli.training.recipe import make_recipe
+
+
+def prepare(
+    model: Model,
+    data: Data,
+    evaluator: Evaluator | None,
+    custom_loss: Callable[..., Any] | None,
+    teacher: nn.Module | None,
+    settings: FinetuneSpec,
+    data_settings: DataSpec,
+    recorded_masks: Collection[str],
+    world: World,
+    resources: ExitStack,
+    resets: bool,
+) -> tuple[Run, Metrics | None]:
+    """The run, and the model's scores before it. `resets` draws new weights in the checkpoint's shapes."""
+    module = model.module
+    contiguous = [
+        parameter for parameter in module.parameters() if parameter.ndim == 4 and parameter.is_contiguous()
+    ]
+    resources.callback(_restore, [(layer, layer.training) for layer in module.modules()], contiguous)
+    masked = pruned_weights(module, recorded_masks) if resets or not settings.from_scratch else {}
+    if resets:
+        _reset(module, masked)
+    order = _order(data, settings, data_settings, world)
+    is_sharded = parallel.should_shard(module, world, settings.parallel)
+    fingerprint = sum(float(p.detach().flatten()[:1000].double().sum()) for p in module.parameters())
+    if not is_sharded:
+        module.to(world.device)
+    if teacher is not None:
+        teacher.to(model.device).eval()
+
+    batch = next(in_order(data, 4))
+    objective = make_objective(module, data, batch, settings, custom_loss, teacher, data_settings.task)
+    is_classifier = objective.task is not None and objective.task.name == "classification"
+    recipe = make_recipe(module, data, order, settings, may_use_sgd=is_classifier)
+    has_unused = world.size > 1 and not is_sharded and _has_unused(objective, module, batch)
+    if is_sharded:
+        parallel.shard(module, world)
+        objective = objective.moved_to(world.device)
+    # Scoring now names bad validation data before an epoch is spent.
+    before = evaluator(module, None if is_sharded else world) if evaluator else None
+    objective = accelerate(objective, module, batch, is_sharded)
+
+    identity = asdict(recipe) | {
+        "the seed": order.seed,
+        "the number of samples": data.count,
+        "the sum of the starting weights": round(fingerprint, 3),
+        "distillation": teacher is not None,
+        "validation": evaluator is not None,
+    }
+    run = Run(
+        module, objective, data, order, recipe, masked, evaluator, world, is_sharded, has_unused, identity
+    )
+    return run, None if settings.from_scratch else before
+
+
+def _order(data: Data, settings: FinetuneSpec, data_settings: DataSpec, world: World) -> Order:
+    # A small set gets smaller batches, so that an epoch still has some steps.
+    batch_size = data_settings.batch_size or min(data.batch_size, max(data.count // 16, 8))
+    if min(data.count, data.count if data.loader else batch_size) < world.size:
+        raise InputError(f"A batch is too small to share among {world.size} processes. Raise --batch-size.")
+    default_workers = 0 if world.device.type != "cuda" else min((os.cpu_count() or 1) // world.size, 8)
+    workers = default_workers if data_settings.workers is None else data_settings.workers
+    return Order(batch_size, settings.grad_accum, settings.seed or 0, world.rank, world.size, workers)
+
+
+@torch.no_grad()
+def _reset(module: nn.Module, masked: Collection[str]) -> None:
+    masks = {parameter: parameter != 0 for name, parameter in module.named_parameters() if name in masked}
+    for layer in module.modules():
+        getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", lambda: None))()
+        if is_hugging_face(module):
+            for parameter in layer.parameters(recurse=False):
+                vars(parameter).pop("_is_hf_initialized", None)
+            module._init_weights(layer)  # type: ignore[operator]
+    for parameter, mask in masks.items():
+        parameter.mul_(mask)
+
+
+def _has_unused(objective: Objective, module: nn.Module, batch: Any) -> bool:
+    """DDP waits for every gradient unless it is told that some may never come, as with experts."""
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    with assigned(module, {}):
+        gradients = torch.autograd.grad(objective(module.train(), batch), trained, allow_unused=True)
+    return any(gradient is None for gradient in gradients)
+
+
+def _restore(modes: list[tuple[nn.Module, bool]], contiguous: list[nn.Parameter]) -> None:
+    """The user's own module goes back in the mode and the layout that it came in."""
+    for layer, training in modes:
+        layer.training = training
+    for parameter in contiguous:
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
