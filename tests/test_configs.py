@@ -30,3 +30,5 @@ def test_example_spec(cli, path):
     assert any(
         report["before"] and report["totals"]["nonzero"] < report["before"]["nonzero"] for report in reports
     )
+    if path.stem in ("tutorial", "retrain"):
+        assert reports[-1]["metrics"]["top1"] > 90

@@ -360,3 +360,85 @@ def test_sparsify_takes_kinds_and_axes_from_the_model(cli):
     assert_pruned(state, torch.load("model.sparse.pt"), {"module.1.weight": 0})
     assert report["totals"]["macs"] == 16 * (16 * 16 + 4 * 8 * (16 + 8))
     assert not same(state["module.1.weight"], n_of_m(state["module.1.weight"], axis=0))
+
+
+def test_another_network_of_the_same_class_is_left_alone(cli, net):
+    other, critic = SignalNet().state_dict(), nn.Linear(6, 6)
+    optimizer = torch.optim.Adam(critic.parameters())
+    critic(torch.ones(6)).sum().backward()
+    optimizer.step()
+    best = {key: tensor * 1.01 if tensor.ndim else tensor for key, tensor in net.state_dict().items()}
+    save({"first": other, "second": net.state_dict(), "best": best, "optimizer_d": optimizer.state_dict()})
+    report = cli.json("slim", "model.pt", *MODEL, "--keep", 0.7, "--key", "second")
+    result = torch.load("model.slim.pt")
+    assert_pruned(other, result["first"], {})
+    SignalNet(report["cfg"]).load_state_dict(result["best"])
+    assert "best, a copy" in report["notes"][0] and len(result["optimizer_d"]["state"]) == 2
+
+
+class Heads(nn.Module):
+    """Declared in another order than it runs, with a lazy layer and a stem that the cfg does not set."""
+
+    def __init__(self, cfg=(8, 8), classes=5):
+        super().__init__()
+        self.labels, self.boxes = nn.LazyLinear(classes), nn.Linear(cfg[1], 4)
+        pairs = zip((1, 8, cfg[0]), (8, *cfg), strict=True)
+        self.body = nn.Sequential(*(nn.Sequential(nn.Conv1d(a, b, 3), nn.BatchNorm1d(b)) for a, b in pairs))
+
+    def forward(self, x):
+        features = self.body(x).mean(2)
+        return torch.cat([self.labels(features), self.boxes(features)], 1)
+
+
+def test_loading_without_the_manifest_tells_slimming_from_a_wrong_model():
+    model = Heads()
+    model(torch.randn(2, 1, 60))
+    save({"cfg": [8, 8], "state_dict": randomised(model).state_dict()})
+    with pytest.raises(prunecli.InputError, match=r"boxes.weight"):
+        prunecli.load("model.pt", model=nn.ModuleDict({**model._modules, "boxes": nn.Linear(8, 9)}))
+    options = {"model": Heads, "input_shape": "1,1,60", "keep": 0.5, "scope": "layer", "force": True}
+    assert prunecli.slim("model.pt", exclude="body.0", **options).cfg == (4, 4)
+    assert "cannot describe" in prunecli.slim("model.pt", **options).notes[0]
+    save(torch.load("model.slim.pt"), "saved_again.pt")
+    prunecli.slim(model, input_shape="1,1,60", keep=0.5, scope="layer")
+    assert_same_function(prunecli.load("saved_again.pt", model=Heads), model)
+
+
+def test_a_live_module_changes_only_on_success_and_then_trains(net):
+    loss = net(torch.randn(2, 1, 60)).sum()
+    loss.backward()
+    before, options = copy.deepcopy(net.state_dict()), {"input_shape": "1,1,60", "keep": 0.5}
+    with pytest.raises(prunecli.PruneError):
+        prunecli.slim(net, output="missing/../model.pt/x.pt", **options)
+    prunecli.slim(net, dry_run=True, **options)
+    prunecli.report(prunecli.slim("model.pt", model=net, **options).output, model=net)
+    assert_pruned(before, net.state_dict(), {})
+    prunecli.slim(net, **options)
+    net(torch.randn(2, 1, 60)).sum().backward()
+    assert net.hidden[0].weight.grad.shape == net.hidden[0].weight.shape != before["hidden.0.weight"].shape
+
+
+def test_an_output_that_leaves_torch_keeps_its_size():
+    class Policy(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).detach().tolist()
+
+    model = Policy(nn.Linear(10, 16), nn.ReLU(), nn.Linear(16, 8), nn.Tanh())
+    assert [layer.after for layer in prunecli.slim(model, input_shape="1,10", keep=0.5).layers] == [8, 8]
+
+
+def test_what_slimming_cannot_keep_is_said():
+    model = randomised(nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.Linear(64, 8, bias=False)))
+    prunecli.sparsify(model)
+    notes = " ".join(prunecli.slim(model, input_shape="1,16", keep=0.3, round_to=32).notes)
+    assert all(
+        words in notes for words in ("could not be folded", "broke the N:M pattern", "50% of the channels")
+    )
+
+
+def test_a_deep_half_precision_model_passes_the_proof():
+    config = transformers.LlamaConfig(
+        **SMALL | {"num_hidden_layers": 24}, vocab_size=64, initializer_range=0.3
+    )
+    report = prunecli.slim(transformers.LlamaForCausalLM(config).bfloat16(), keep=0.5, input_shape="1,8")
+    assert report.channels.prunable == 24 * 128

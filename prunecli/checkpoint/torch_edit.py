@@ -38,7 +38,11 @@ def revise(
         shapes = {tensor.shape for tensor in found if isinstance(tensor, Tensor) and tensor.shape}
         return not replaced.isdisjoint({shape for shape in shapes if len(shape) > 1} or shapes)
 
-    dropped = [_drop_training_state(node, is_stale) for node in nodes]
+    optimizers = [node for node in nodes if _get(node, "param_groups") is not None]
+    inner = {id(part) for optimizer in optimizers for part in walk(optimizer) if part is not optimizer}
+    dropped = [
+        _drop_training_state(node, is_stale) for node in nodes if id(node) not in inner or node in optimizers
+    ]
     for node, tensor in nodes.items():
         if isinstance(tensor, Tensor) and tensor in revision.tensors:
             _point_at(node, revision.tensors[tensor], new_keys[revision.tensors[tensor].storage])

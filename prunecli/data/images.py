@@ -107,8 +107,8 @@ def _labels(
 ) -> tuple[dict[str, int], Sequence[str]]:
     """Each folder's label, and the list of classes if it was only inferred from folder names."""
     if not settings.classes:
-        known = model.config.get("label2id") or {}
-        if folders and all(type(known.get(name)) is int for name in folders):
+        known = model.labels
+        if folders and all(name in known for name in folders):
             return known, ()
         classes = fallback if set(folders) <= set(fallback) else folders
         return {name: label for label, name in enumerate(classes)}, classes if folders else ()
@@ -178,5 +178,6 @@ def _decode(path: Path, steps: Preprocessing, generator: np.random.Generator | N
         image = image.resize((scaled[0], scaled[1]), resample)
     else:
         image = image.resize(steps.resize[::-1], resample)
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    margins = (image.width - width, image.height - height)
+    left, top = (margin // 2 if steps.rounds_down else round(margin / 2) for margin in margins)
     return np.asarray(image.crop((left, top, left + width, top + height))).reshape(height, width, -1)

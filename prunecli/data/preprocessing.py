@@ -24,6 +24,7 @@ class Preprocessing:
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    rounds_down: bool  # where a centre crop falls between pixels, as transformers has it
 
 
 def preprocessing_for(model: Model, settings: DataSpec) -> Preprocessing:
@@ -44,6 +45,7 @@ def preprocessing_for(model: Model, settings: DataSpec) -> Preprocessing:
         settings.interpolation or own.get("interpolation", "bilinear"),
         tuple(settings.mean or own.get("mean", (0.0,))),
         tuple(settings.std or own.get("std", (1.0,))),
+        own.get("rounds_down", False),
     )
     if result.channels not in (1, 3) or not {len(result.mean), len(result.std)} <= {1, result.channels}:
         raise InputError(
@@ -79,7 +81,10 @@ def _hugging_face(folder: Path | None) -> dict[str, Any]:
     if folder is None or not (folder / "preprocessor_config.json").is_file():
         return {}
     config = json.loads((folder / "preprocessor_config.json").read_bytes())
-    known: dict[str, Any] = {"interpolation": _PIL_FILTERS.get(config.get("resample"), "bilinear")}
+    known: dict[str, Any] = {
+        "interpolation": _PIL_FILTERS.get(config.get("resample"), "bilinear"),
+        "rounds_down": True,
+    }
     if config.get("do_normalize", True):
         known |= {key: config[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in config}
     size = config.get("size", 224)

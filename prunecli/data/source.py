@@ -114,9 +114,10 @@ def _as_is(value: Any) -> Any:
 
 def in_order(data: Data, batch_size: int | None, rank: int = 0, processes: int = 1) -> Iterator[Any]:
     """Every sample once, without augmentation; each process gets its share of the batches."""
-    if data.fetch is None:
-        yield from islice(data.loader or (), rank, None, processes)
+    if data.loader is not None:
+        yield from islice(data.loader, rank, None, processes)
         return
+    assert data.fetch is not None
     size = batch_size or data.batch_size
     for start in range(rank * size, data.count, size * processes):
         yield data.fetch(np.arange(start, min(start + size, data.count)), None)

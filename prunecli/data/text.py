@@ -103,7 +103,7 @@ def _labelled(path: Path, tokenizer: Any, length: int, model: Model, scratch: Fi
             f"{type(model.module).__name__} cannot learn from {path}. Plain text suits causal language models, "
             "and .jsonl with text and label suits classifiers; otherwise give a Dataset and --loss."
         )
-    names = model.config.get("label2id") or {}
+    names = model.labels
     ends, labels = array("q", [0]), array("q")
     for number, row in _rows(path):
         label = names.get(row["label"]) if isinstance(row.get("label"), str) else row.get("label")

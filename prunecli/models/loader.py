@@ -41,6 +41,12 @@ class Model:
         return self.copies[0].state_dict.config
 
     @property
+    def labels(self) -> dict[str, int]:
+        """The class names that a Hugging Face model knows."""
+        names = getattr(getattr(self.module, "config", None), "id2label", None) or {}
+        return {name: int(label) for label, name in names.items()}
+
+    @property
     def other_copies(self) -> str:
         return some_of([other.label for other in self.copies[1:]])
 

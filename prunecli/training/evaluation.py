@@ -73,7 +73,9 @@ class Evaluator:
         def batches(rank: int = 0, processes: int = 1) -> Iterator[Any]:
             for batch in in_order(self.data, self.batch_size, rank, processes):
                 yield to_device(batch, *placement(module))
-                advance(processes * (1 if self.data.loader else self.batch_size or self.data.batch_size))
+                advance(
+                    processes * (1 if self.data.fetch is None else self.batch_size or self.data.batch_size)
+                )
 
         if self.metric and list(inspect.signature(self.metric).parameters)[1:2] in (
             [n] for n in _WHOLE_SET_PARAMETERS

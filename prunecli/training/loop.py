@@ -98,7 +98,9 @@ class _Trainer:
         self.rates = [
             (group, group["lr"]) for optimizer in self.optimizers for group in optimizer.param_groups
         ]
-        self.scaler = torch.amp.GradScaler(device.type, enabled=run.objective.autocast == torch.float16)
+        self.scaler = torch.amp.GradScaler(
+            device.type, init_scale=1024, enabled=run.objective.autocast == torch.float16
+        )
         self.scales = list(bn_scales(module).values()) if run.recipe.bn_l1 else []
         self.parameters = list(module.parameters())
         masked = [parameter for name, parameter in module.named_parameters() if name in run.masked]

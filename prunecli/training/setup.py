@@ -82,7 +82,7 @@ def prepare(
 def _order(data: Data, settings: FinetuneSpec, data_settings: DataSpec, world: World) -> Order:
     # A small set gets smaller batches, so that an epoch still has some steps.
     batch_size = data_settings.batch_size or min(data.batch_size, max(data.count // 16, 8))
-    if min(data.count, data.count if data.loader else batch_size) < world.size:
+    if min(data.count, data.count if data.fetch is None else batch_size) < world.size:
         raise InputError(f"A batch is too small to share among {world.size} processes. Raise --batch-size.")
     default_workers = 0 if world.device.type != "cuda" else min((os.cpu_count() or 1) // world.size, 8)
     workers = default_workers if data_settings.workers is None else data_settings.workers
