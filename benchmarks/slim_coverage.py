@@ -50,9 +50,9 @@ def families():
 
 
 def quick_shape(model, reference):
-    """The model's own input, or 256 pixels a side where that is larger and the model takes any size."""
+    """The model's own input, or 320 pixels a side where that is larger and the model takes any size."""
     shape = default_shape(model, reference, {})
-    smaller = (*shape[:-2], *(min(side, 256) for side in shape[-2:]))
+    smaller = (*shape[:-2], *(min(side, 320) for side in shape[-2:]))
     with suppress(Exception), torch.no_grad():
         if smaller != shape:
             model(torch.randn(smaller))

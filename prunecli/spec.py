@@ -200,7 +200,7 @@ class FinetuneSpec(Section):
     schedule: str = "linear"
     warmup: float | None = None
     clip: float | None = None
-    label_smoothing: float = 0.0
+    label_smoothing: float | None = None
     bn_l1: float | str | None = None
     loss: str | Callable[..., Any] | None = field(default=None, metadata=_CODE)
     teacher: Any = field(default=None, metadata=_PATH)

@@ -84,7 +84,7 @@ def test_one_step_is_plain_sgd_with_the_penalty_added_once(cli, data):
     F.cross_entropy(expected(data[0]), data[1]).backward()
     expected[0].weight.grad += 0.3 * expected[0].weight.sign()
     torch.optim.SGD(expected.parameters(), 0.1).step()
-    spec(momentum=0, weight_decay=0, schedule="constant")
+    spec(momentum=0, weight_decay=0, schedule="constant", label_smoothing=0)
     prunecli.finetune(model, train="train.npz", steps=1, lr=0.1, batch_size=256, bn_l1=0.3)
     assert_close(model.state_dict(), expected.state_dict())
 

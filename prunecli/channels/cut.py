@@ -28,6 +28,10 @@ class Cut:
     pinned: Mapping[Group, str]
 
 
+class NothingToSlim(InputError):
+    """Every group is pinned."""
+
+
 def default_importance(graph: Graph) -> str:
     return "bn" if any(group.roles["bn"] and not group.pinned for group in graph.groups) else "l2"
 
@@ -87,4 +91,4 @@ def _nothing_to_slim(pinned: Mapping[Group, str]) -> InputError:
     for reason, count in Counter(pinned.values()).most_common(4):
         example = next(group for group, why in pinned.items() if why == reason).first_layer.tensor
         lines.append(f"  {example}{f' and {count - 1} more' if count > 1 else ''}: {reason}")
-    return InputError("\n".join([*lines, "Check the globs, try --importance l2, or use `sparsify`."]))
+    return NothingToSlim("\n".join([*lines, "Check the globs, try --importance l2, or use `sparsify`."]))

@@ -6,8 +6,14 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from prunecli.channels import summary
-from prunecli.channels.constraints import apply_globs, config_changes, config_widths, without_setting
-from prunecli.channels.cut import default_importance, find_cut
+from prunecli.channels.constraints import (
+    BySetting,
+    apply_globs,
+    config_changes,
+    config_widths,
+    without_setting,
+)
+from prunecli.channels.cut import Cut, NothingToSlim, default_importance, find_cut
 from prunecli.channels.groups import Graph, Group, find_groups
 from prunecli.channels.importance import Importance
 from prunecli.channels.rewrite import Rewritten, rewrite
@@ -87,15 +93,17 @@ def slim(
         graph = find_groups(trace(model), model)
 
         ranking = _ranking(settings, graph)
-        left_alone, own_shares = apply_globs(graph, model, settings)
-        by_setting = config_widths(graph, model, opened, ranking) if settings.scope != "global" else {}
-        left_alone = without_setting(graph, by_setting) | left_alone
-        target = _target(settings, own_shares, list(by_setting.values()))
-        cut = find_cut(model, graph, ranking, target, left_alone, settings.seed or 0, quiet)
+        try:
+            cut, by_setting = _cut(opened, model, graph, ranking, settings, quiet)
+        except NothingToSlim:
+            if settings.importance is not None or ranking == "l2":
+                raise
+            ranking = "l2"  # the proof pinned everything that BatchNorm ranks
+            cut, by_setting = _cut(opened, model, graph, ranking, settings, quiet)
 
         dense = describe(opened, ReportSpec(), quiet)
         before = dense.totals
-        is_global = isinstance(target, Target) and not target.per_layer and not by_setting
+        is_global = settings.cfg is None and settings.scope != "layer" and not by_setting
         report = summary.describe_cut(model, graph, cut, ranking, is_global)
         macs_after = summary.macs_after(graph, cut)
         changes = config_changes(model, graph, cut, by_setting)
@@ -133,6 +141,16 @@ def slim(
 def _ranking(settings: SlimSpec, graph: Graph) -> Importance:
     choice = settings.importance or default_importance(graph)
     return load_code(choice) if isinstance(choice, str) and is_code_reference(choice) else choice
+
+
+def _cut(
+    checkpoint: Checkpoint, model: Model, graph: Graph, ranking: Importance, settings: SlimSpec, quiet: bool
+) -> tuple[Cut, BySetting]:
+    left_alone, own_shares = apply_globs(graph, model, settings)
+    by_setting = config_widths(graph, model, checkpoint, ranking) if settings.scope != "global" else {}
+    left_alone = without_setting(graph, by_setting) | left_alone
+    target = _target(settings, own_shares, list(by_setting.values()))
+    return find_cut(model, graph, ranking, target, left_alone, settings.seed or 0, quiet), by_setting
 
 
 def _target(

@@ -17,6 +17,7 @@ from prunecli.data.source import Data, Order, Part, derive_seed
 from prunecli.progress import progress
 from prunecli.reporting.checks import gain
 from prunecli.training import parallel, resume
+from prunecli.training.allocator import reusing_memory
 from prunecli.training.evaluation import Evaluator, Metrics
 from prunecli.training.masks import hold_zeros
 from prunecli.training.objective import Objective
@@ -82,7 +83,7 @@ class _Pace:
 
 
 def train(run: Run, resuming: bool) -> Outcome:
-    with ExitStack() as resources:
+    with reusing_memory(), ExitStack() as resources:
         trainer = _Trainer(run, resources)
         if resuming:
             trainer.restore()

@@ -43,7 +43,10 @@ class Objective:
             output, target = self.task.predict(module, batch)
             with torch.no_grad():
                 taught = self.task.predict(self.teacher, batch)[0] if self.teacher else None
-        loss = self.task.loss(output, target, self.settings.label_smoothing)
+        smoothing = self.settings.label_smoothing
+        if smoothing is None:  # smoothing helps accuracy, but it would raise a language model's perplexity
+            smoothing = 0.1 if self.task.name == "classification" else 0.0
+        loss = self.task.loss(output, target, smoothing)
         if taught is None:
             return loss
         temperature = self.settings.temperature or (1.0 if self.task.name == "language" else 2.0)

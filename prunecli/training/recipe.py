@@ -92,19 +92,10 @@ def _default_rate(
 ) -> float:
     if is_sgd:
         rate = 0.1 * min(order.batch_size * order.accumulate / 128, 4)
-    else:  # wider models need smaller steps
-        size = sum(parameter.numel() for parameter in module.parameters())
-        rate = (
-            2e-3 * min(math.sqrt(1e6 / size), 1)
-            if settings.from_scratch
-            else 1e-3 * min(math.sqrt(1e6 / size), 1)
-        )
+    else:  # larger models need smaller steps
+        rate = 2e-3 * min(math.sqrt(1e6 / sum(parameter.numel() for parameter in module.parameters())), 1)
     # On little data, large steps erase more of a trained model than the data can teach it again.
-    return (
-        rate
-        if settings.from_scratch
-        else rate * min(max(math.sqrt(per_epoch / 2000), 0.05), 0.5) * (1 if is_sgd else 2)
-    )
+    return rate if settings.from_scratch else rate * min(max(math.sqrt(per_epoch / 2000), 0.05), 0.5)
 
 
 def make_optimizers(module: nn.Module, recipe: Recipe, fused: bool) -> list[torch.optim.Optimizer]:
