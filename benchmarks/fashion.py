@@ -13,13 +13,7 @@ from harness import print_header, print_machine, print_row
 import prunecli
 
 SOURCE = Path("/usr/share/datasets/fashion-mnist")
-NETWORK = {
-    "cfg": [32, "M", 64, 64, "M", 128, 128],
-    "padding": 1,
-    "bias": False,
-    "global_pool": True,
-    "head": 10,
-}
+NETWORK = {"cfg": [32, "M", 64, 64, "M", 128, 128], "padding": 1, "bias": False, "global_pool": True, "head": 10}
 MODEL = {"model": "cfg", "model_arg": NETWORK, "input_shape": (1, 1, 28, 28)}
 
 
@@ -27,9 +21,7 @@ def write_arrays(folder):
     for name, prefix in (("train", "train"), ("val", "t10k")):
         x = gzip.decompress((SOURCE / f"{prefix}-images-idx3-ubyte.gz").read_bytes())[16:]
         y = gzip.decompress((SOURCE / f"{prefix}-labels-idx1-ubyte.gz").read_bytes())[8:]
-        np.savez(
-            folder / name, x=np.frombuffer(x, np.uint8).reshape(-1, 28, 28), y=np.frombuffer(y, np.uint8)
-        )
+        np.savez(folder / name, x=np.frombuffer(x, np.uint8).reshape(-1, 28, 28), y=np.frombuffer(y, np.uint8))
     return folder / "train.npz", folder / "val.npz"
 
 

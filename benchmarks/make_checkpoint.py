@@ -12,23 +12,15 @@ def decoder(blocks):
     """Llama's names and proportions in bfloat16, 103 MB a block."""
     width, hidden = 2048, 5632
     shapes = {f"self_attn.{name}_proj": (width, width) for name in "qkvo"}
-    shapes |= {
-        "mlp.gate_proj": (hidden, width),
-        "mlp.up_proj": (hidden, width),
-        "mlp.down_proj": (width, hidden),
-    }
+    shapes |= {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width), "mlp.down_proj": (width, hidden)}
     block = {name: torch.randn(shape).mul_(0.02).bfloat16() for name, shape in shapes.items()}
     block["input_layernorm"] = torch.ones(width, dtype=torch.bfloat16)
-    return {
-        f"model.layers.{i}.{name}.weight": t.roll(i, -1) for i in range(blocks) for name, t in block.items()
-    }
+    return {f"model.layers.{i}.{name}.weight": t.roll(i, -1) for i in range(blocks) for name, t in block.items()}
 
 
 def convolutions(memory_format):
     """Only 3x3 convolutions, 450 MB: each group's four weights lie nine apart unless channels come last."""
-    return {
-        f"stage.{i}.weight": torch.randn(512, 512, 3, 3).to(memory_format=memory_format) for i in range(48)
-    }
+    return {f"stage.{i}.weight": torch.randn(512, 512, 3, 3).to(memory_format=memory_format) for i in range(48)}
 
 
 MAKERS = {

@@ -27,7 +27,9 @@ import prunecli
 from prunecli.models.inputs import default_shape, tensors_in
 from prunecli.models.reference import find_factory
 
-SMALL_FIRST = "zepto atto femto pico nano xxs xxt micro tiny _ti mini xs x0_ 0_5 b0 _t small _s 11 18 26 50 base _b".split()
+SMALL_FIRST = (
+    "zepto atto femto pico nano xxs xxt micro tiny _ti mini xs x0_ 0_5 b0 _t small _s 11 18 26 50 base _b"
+).split()
 PEER_TIME_LIMIT_S = 30
 
 
@@ -42,11 +44,7 @@ def families():
         rank = next((i for i, word in enumerate(SMALL_FIRST) if word in name), len(SMALL_FIRST))
         return name.startswith("test_"), rank, [int(n) for n in re.findall(r"\d+", name)]
 
-    return [
-        f"{family.partition(':')[0]}:{min(names, key=smallness)}"
-        for family, names in by_family.items()
-        if names
-    ]
+    return [f"{family.partition(':')[0]}:{min(names, key=smallness)}" for family, names in by_family.items() if names]
 
 
 def quick_shape(model, reference):
@@ -82,6 +80,8 @@ def with_prunecli(model, reference, shapes, inputs):
         if any("--importance l2" in note for note in report.notes):
             report = prunecli.slim(path, model=reference, importance="l2", force=True, **options)
         reloaded, importance = prunecli.load(report.output), report.importance
+        torch.save(reloaded.state_dict(), path)  # as after the user's own training, without the manifest
+        reloaded = prunecli.load(path, model=reference)
     start = time.perf_counter()
     prunecli.slim(model, importance=importance, **options)
     seconds = time.perf_counter() - start
@@ -101,9 +101,7 @@ def with_torch_pruning(model, reference, shapes, inputs):
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     classes = {shape[0] for shape in before if shape}
     heads = {layer: layer.num_heads for layer in model.modules() if isinstance(layer, nn.MultiheadAttention)}
-    attention = [
-        m for m in model.modules() if hasattr(m, "num_heads") and isinstance(getattr(m, "qkv", 0), nn.Linear)
-    ]
+    attention = [m for m in model.modules() if hasattr(m, "num_heads") and isinstance(getattr(m, "qkv", 0), nn.Linear)]
     start = time.perf_counter()
     torch_pruning.pruner.MagnitudePruner(
         model,
@@ -115,9 +113,7 @@ def with_torch_pruning(model, reference, shapes, inputs):
     ).step()
     seconds = time.perf_counter() - start
     with torch.no_grad():
-        assert [output.shape[1:] for output in tensors_in(model(*example))] == before, (
-            "the output changed its shape"
-        )
+        assert [output.shape[1:] for output in tensors_in(model(*example))] == before, "the output changed its shape"
     return count(model) / dense, seconds, "l2"
 
 
@@ -160,9 +156,7 @@ def main(words):
     handled = [sum(seconds is not None for seconds in column) for column in zip(*times, strict=True)]
     both = [pair for pair in times if None not in pair]
     print(f"\nOf {len(times)} models, prunecli handles {handled[0]} and Torch-Pruning {handled[1]}.")
-    print(
-        f"On the {len(both)} that both handle: {sum(t for t, _ in both):.1f} s and {sum(t for _, t in both):.1f} s."
-    )
+    print(f"On the {len(both)} that both handle: {sum(t for t, _ in both):.1f} s and {sum(t for _, t in both):.1f} s.")
 
 
 if __name__ == "__main__":

@@ -42,9 +42,7 @@ def speedup(own, *peers):
 
 
 def main():
-    print_header(
-        "2:4", "`sparsify`", "`report`", "`cp`", "matmul", "`topk`", "`torch.ao`", "Speed-up", "Of `cp`"
-    )
+    print_header("2:4", "`sparsify`", "`report`", "`cp`", "matmul", "`topk`", "`torch.ao`", "Speed-up", "Of `cp`")
     for name in (
         "resnet50.pt",
         "decoder-2gb.safetensors",

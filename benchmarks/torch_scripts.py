@@ -95,9 +95,7 @@ if __name__ == "__main__":
     method, source, target = sys.argv[1:]
     is_safetensors = source.endswith(".safetensors")
     state = load_file(source) if is_safetensors else torch.load(source)
-    names = [
-        name for name, t in state.items() if t.ndim >= 2 and t.shape[0] % 8 == 0 and t.shape[1] % 16 == 0
-    ]
+    names = [name for name, t in state.items() if t.ndim >= 2 and t.shape[0] % 8 == 0 and t.shape[1] % 16 == 0]
     weights = [state[name] for name in names]
     with torch.no_grad():
         pruned = map(PER_WEIGHT[method], weights) if method in PER_WEIGHT else torch_prune(weights, method)

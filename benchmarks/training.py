@@ -13,13 +13,7 @@ from pathlib import Path
 from harness import PRUNECLI, print_header, print_machine, print_row, run_once
 
 WORK = Path(sys.argv[1])
-CHAIN = {
-    "cfg": [32, "M", 64, 64, "M", 128, 128],
-    "padding": 1,
-    "bias": False,
-    "global_pool": True,
-    "head": 10,
-}
+CHAIN = {"cfg": [32, "M", 64, 64, "M", 128, 128], "padding": 1, "bias": False, "global_pool": True, "head": 10}
 CASES = {  # the model, its arguments, the input, the batch size and the steps to time
     "arrays.npz": ("cfg", CHAIN, (1, 1, 28, 28), 128, 120),
     "images": ("torchvision:resnet18", {"num_classes": 10}, (1, 3, 224, 224), 32, 15),
@@ -61,14 +55,8 @@ def plain_loop(name, variant):
     reference, arguments, shape, batch_size, steps = CASES[name]
     model = find_factory(reference)(**arguments, **{"input_shape": shape} if reference == "cfg" else {})
     if name == "images":
-        augment = [
-            transforms.RandomResizedCrop(224),
-            transforms.RandomHorizontalFlip(),
-            transforms.ToTensor(),
-        ]
-        dataset = datasets.ImageFolder(
-            WORK / name, transforms.Compose([*augment, transforms.Normalize(0.45, 0.22)])
-        )
+        augment = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+        dataset = datasets.ImageFolder(WORK / name, transforms.Compose([*augment, transforms.Normalize(0.45, 0.22)]))
     else:
         dataset = torch.utils.data.TensorDataset(*map(torch.from_numpy, np.load(WORK / name).values()))
     is_tuned = variant == "tuned"
@@ -126,12 +114,7 @@ def mask_cost(name):
 def speed():
     print_header("Samples a second", "prunecli", "prunecli, float32", "Plain loop", "Tuned loop", "Speed-up")
     for name in CASES:
-        runs = (
-            ("our_loop", "auto"),
-            ("our_loop", "float32"),
-            ("plain_loop", "plain"),
-            ("plain_loop", "tuned"),
-        )
+        runs = (("our_loop", "auto"), ("our_loop", "float32"), ("plain_loop", "plain"), ("plain_loop", "tuned"))
         rates = [float(in_child(function, name, variant)) for function, variant in runs]
         print_row(name, *(f"{rate:.0f}" for rate in rates), f"{rates[0] / rates[2]:.2f}×")
 
@@ -148,9 +131,7 @@ def memory():
     text = ("hf://distilbert/distilgpt2", "--seq-len", 64, "-b", 2)
     for names, flags in ((("images", "images-20x"), images), (("text.txt", "text-20x.txt"), text)):
         common = ("--steps", 5, "-o", WORK / "out.pt", "--force", "-q", "--no-config")
-        print_row(
-            names[0], *(run_once([PRUNECLI, "finetune", *flags, "--train", WORK / n, *common]) for n in names)
-        )
+        print_row(names[0], *(run_once([PRUNECLI, "finetune", *flags, "--train", WORK / n, *common]) for n in names))
 
 
 if __name__ == "__main__" and "--child" in sys.argv:
@@ -160,9 +141,5 @@ elif __name__ == "__main__":
         WORK.mkdir(parents=True)
         in_child("make_data")
     print_machine()
-    for part in [part for part in (speed, masks, memory) if part.__name__ in sys.argv[2:]] or (
-        speed,
-        masks,
-        memory,
-    ):
+    for part in [part for part in (speed, masks, memory) if part.__name__ in sys.argv[2:]] or (speed, masks, memory):
         part()

@@ -14,8 +14,7 @@ def top_box_iou(model, batch):
     """The overlap of each image's most confident box with the true one. Batches are averaged."""
     images, targets = batch
     overlaps = [
-        box_iou(found["boxes"][:1], target["boxes"]).sum()
-        for found, target in zip(model(images), targets, strict=True)
+        box_iou(found["boxes"][:1], target["boxes"]).sum() for found, target in zip(model(images), targets, strict=True)
     ]
     return sum(overlaps) / len(overlaps)
 

@@ -66,8 +66,7 @@ def require_structured(text: str, other_choices: str = "") -> Structured:
     pattern = parse_structured(text)
     if pattern is None:
         raise InputError(
-            f"'{text}' is not a pattern. Use N:M (such as 2:4), m4n2_1d, m4n2_2d_best, "
-            f"m4n2_2d_greedy{other_choices}."
+            f"'{text}' is not a pattern. Use N:M (such as 2:4), m4n2_1d, m4n2_2d_best, m4n2_2d_greedy{other_choices}."
         )
     if not 0 < pattern.n < pattern.m <= MAX_GROUP:
         raise InputError(

@@ -11,9 +11,7 @@ _LOG_INTERVAL_S = 10.0
 
 
 @contextmanager
-def progress(
-    label: str, total: int, quiet: bool, status: Callable[[], str] = str
-) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int, quiet: bool, status: Callable[[], str] = str) -> Iterator[Callable[[int], None]]:
     """Yield a function that any thread calls with the amount of work it has just finished."""
     if quiet:
         yield lambda amount: None
@@ -31,9 +29,7 @@ def progress(
         return min(done / max(total, 1), 1.0)
 
     show = _show_bar if sys.stderr.isatty() else _show_lines
-    painter = threading.Thread(
-        target=show, args=(lambda: f"{label} {status()}".strip(), share, finished), daemon=True
-    )
+    painter = threading.Thread(target=show, args=(lambda: f"{label} {status()}".strip(), share, finished), daemon=True)
     painter.start()
     try:
         yield advance

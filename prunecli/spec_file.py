@@ -10,7 +10,8 @@ import pydantic
 import yaml
 
 from prunecli.errors import InputError, suggestion
-from prunecli.spec import SettingError, Spec
+from prunecli.spec import Spec
+from prunecli.spec_values import SettingError
 from prunecli.usercode import is_code_reference
 
 _MAX_BYTES, _MAX_VALUES, _MAX_DEPTH = 1 << 20, 100_000, 32
@@ -112,9 +113,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     listed = f"[{value.strip('()')}]" if "," in value and value[0] not in "[{'\"" else value
     with suppress(yaml.YAMLError, RecursionError):
         if key and equals:
-            return key, _plain(
-                yaml.compose(listed, yaml.SafeLoader), _ARGUMENTS, _Document(Path("--model-arg"))
-            )
+            return key, _plain(yaml.compose(listed, yaml.SafeLoader), _ARGUMENTS, _Document(Path("--model-arg")))
     raise InputError(f"--model-arg '{text}' is not KEY=VALUE. Write it as classes=10 or cfg=32,M,64.")
 
 
@@ -149,9 +148,7 @@ def _finish(section: Any, place: Place, document: _Document) -> Any:
         if is_dataclass(value):
             changes[item.name] = _finish(value, (*place, item.name), document)
         elif isinstance(value, Mapping):
-            changes[item.name] = {
-                key: _rebase(entry, item, document.path.parent) for key, entry in value.items()
-            }
+            changes[item.name] = {key: _rebase(entry, item, document.path.parent) for key, entry in value.items()}
         else:
             changes[item.name] = _rebase(value, item, document.path.parent)
     return replace(section, **changes)
@@ -160,11 +157,7 @@ def _finish(section: Any, place: Place, document: _Document) -> Any:
 def _rebase(value: Any, item: Field[Any], folder: Path) -> Any:
     if not isinstance(value, str) or value.startswith("hf://"):
         return value
-    is_path = (
-        ".py:" in value
-        if is_code_reference(value) and item.metadata.get("code")
-        else item.metadata.get("path")
-    )
+    is_path = ".py:" in value if is_code_reference(value) and item.metadata.get("code") else item.metadata.get("path")
     return str(folder / Path(value).expanduser()) + "/" * value.endswith("/") if is_path else value
 
 

@@ -24,9 +24,7 @@ def n_of_m(weight, n=2, m=4, axis=1):
 def blocks(weight):
     """Every 4x4 block of the first two axes."""
     outputs, inputs = weight.shape[:2]
-    return (
-        weight.double().reshape(outputs // 4, 4, inputs // 4, 4, -1).permute(0, 2, 4, 1, 3).reshape(-1, 4, 4)
-    )
+    return weight.double().reshape(outputs // 4, 4, inputs // 4, 4, -1).permute(0, 2, 4, 1, 3).reshape(-1, 4, 4)
 
 
 def best_block_sums(weight):
@@ -94,9 +92,7 @@ def measured_run(*arguments):
         "code = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, timeout=120).returncode; "
         "print(code, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    result = subprocess.run(
-        [sys.executable, "-c", launcher, *command(*arguments)], capture_output=True, check=True
-    )
+    result = subprocess.run([sys.executable, "-c", launcher, *command(*arguments)], capture_output=True, check=True)
     code, peak = map(int, result.stdout.split())
     return code, peak / (1e6 if sys.platform == "darwin" else 1e3)
 

@@ -12,9 +12,7 @@ import prunecli
 def test_the_functions_return_what_the_commands_print(cli, tmp_path):
     save(Net().state_dict())
     report = prunecli.sparsify(tmp_path / "model.pt", exclude="fc", output=tmp_path / "out.pt")
-    printed = cli.json(
-        "sparsify", tmp_path / "model.pt", "--exclude", "fc", "-o", tmp_path / "out.pt", "--force"
-    )
+    printed = cli.json("sparsify", tmp_path / "model.pt", "--exclude", "fc", "-o", tmp_path / "out.pt", "--force")
     assert report.to_dict().items() <= printed.items()
     assert not prunecli.report("out.pt", check="2:4").passed
     with pytest.raises(prunecli.InputError, match="already exists"):
@@ -32,9 +30,7 @@ def test_a_live_module_changes_in_place(tmp_path):
 
 
 def test_a_live_module_says_what_its_layers_are():
-    model = nn.Sequential(
-        nn.Embedding(16, 16), nn.ConvTranspose2d(16, 16, 1), nn.Linear(16, 16), nn.Linear(16, 16)
-    )
+    model = nn.Sequential(nn.Embedding(16, 16), nn.ConvTranspose2d(16, 16, 1), nn.Linear(16, 16), nn.Linear(16, 16))
     model[3].weight = model[0].weight
     before = copy.deepcopy(model.state_dict())
     prunecli.sparsify(model)

@@ -16,6 +16,7 @@ LAYERS = [
     "sparsity",
     "checkpoint",
     "spec spec_file",
+    "spec_values",
     "pattern globs",
     "usercode progress workers",
     "errors",

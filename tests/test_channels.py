@@ -22,9 +22,7 @@ SHAPE = (1, 3, 8, 8)
 
 
 def unit(inputs, outputs, kernel=1, kind=nn.Conv2d, bias=False, **options):
-    return nn.Sequential(
-        kind(inputs, outputs, kernel, bias=bias, **options), nn.BatchNorm2d(outputs), nn.ReLU()
-    )
+    return nn.Sequential(kind(inputs, outputs, kernel, bias=bias, **options), nn.BatchNorm2d(outputs), nn.ReLU())
 
 
 class Wired(nn.Module):
@@ -45,10 +43,7 @@ def slimmed(model, shapes=(SHAPE,), exact=True, **options):
     dense, inputs = randomised(model), [torch.randn(3, *shape[1:]) for shape in shapes]
     slim = copy.deepcopy(dense)
     report = prunecli.slim(slim, input_shape=list(shapes), **{"keep": 0.5, "scope": "layer"} | options)
-    assert (
-        report.totals.parameters == parameter_count(slim)
-        and slim.state_dict().keys() == dense.state_dict().keys()
-    )
+    assert report.totals.parameters == parameter_count(slim) and slim.state_dict().keys() == dense.state_dict().keys()
     silent = copy.deepcopy(dense)
     for name, norm in silent.named_modules():
         if isinstance(norm, nn.BatchNorm2d) and norm.affine:  # the random scales identify the survivors
@@ -78,9 +73,7 @@ def chunked(m, x):
 def shuffled(m, x):
     y = m.stem(x)
     batch, channels, height, width = y.shape
-    return m.out(
-        y.view(batch, 2, channels // 2, height, width).transpose(1, 2).reshape(batch, -1, height, width)
-    )
+    return m.out(y.view(batch, 2, channels // 2, height, width).transpose(1, 2).reshape(batch, -1, height, width))
 
 
 def head(inputs):
@@ -88,18 +81,12 @@ def head(inputs):
 
 
 TOPOLOGIES = {
-    "residual": lambda: Wired(
-        lambda m, x: m.out((y := m.stem(x)) + m.b(m.a(y))), a=unit(16, 8), b=unit(8, 16)
-    ),
-    "dense": lambda: Wired(
-        lambda m, x: m.out(torch.cat([y := m.stem(x), m.a(y), x], 1)), a=unit(16, 8), out=head(27)
-    ),
+    "residual": lambda: Wired(lambda m, x: m.out((y := m.stem(x)) + m.b(m.a(y))), a=unit(16, 8), b=unit(8, 16)),
+    "dense": lambda: Wired(lambda m, x: m.out(torch.cat([y := m.stem(x), m.a(y), x], 1)), a=unit(16, 8), out=head(27)),
     "chunk": lambda: Wired(chunked, inner=unit(8, 8), out=head(24)),
     "twice in a concat": lambda: Wired(lambda m, x: m.out(torch.cat([m.stem(x)] * 2, 1)), out=head(32)),
     "grouped": lambda: Wired(lambda m, x: m.out(m.a(m.stem(x))), a=unit(16, 32, groups=4), out=head(32)),
-    "depthwise": lambda: Wired(
-        lambda m, x: m.out(m.a(m.stem(x))), a=unit(16, 32, 3, groups=16), out=head(32)
-    ),
+    "depthwise": lambda: Wired(lambda m, x: m.out(m.a(m.stem(x))), a=unit(16, 32, 3, groups=16), out=head(32)),
     "transposed": lambda: Wired(
         lambda m, x: m.out(m.b(m.a(m.stem(x)))),
         a=unit(16, 16, 2, nn.ConvTranspose2d, stride=2, groups=2),
@@ -109,9 +96,7 @@ TOPOLOGIES = {
     "shuffle": lambda: Wired(shuffled),
     "glu": lambda: Wired(lambda m, x: m.out(F.glu(m.stem(x), 1)), out=head(8)),
     "pixel unshuffle": lambda: Wired(lambda m, x: m.out(F.pixel_unshuffle(m.stem(x), 2)), out=head(64)),
-    "flatten": lambda: Wired(
-        lambda m, x: m.out(F.max_pool2d(m.stem(x), 2).flatten(1)), out=nn.Linear(256, 5)
-    ),
+    "flatten": lambda: Wired(lambda m, x: m.out(F.max_pool2d(m.stem(x), 2).flatten(1)), out=nn.Linear(256, 5)),
     "channels last": lambda: Wired(
         lambda m, x: m.out(m.stem(x).permute(0, 2, 3, 1).reshape(len(x), -1)), out=nn.Linear(1024, 5)
     ),
@@ -136,9 +121,7 @@ TOPOLOGIES = {
 INEXACT = {
     "functional": TOPOLOGIES.pop("functional"),
     "squeeze-excite": lambda: Wired(
-        lambda m, x: m.out(
-            (y := m.stem(x)) * m.b(m.a(y.mean((2, 3))).relu()).sigmoid()[..., None, None].expand_as(y)
-        ),
+        lambda m, x: m.out((y := m.stem(x)) * m.b(m.a(y.mean((2, 3))).relu()).sigmoid()[..., None, None].expand_as(y)),
         a=nn.Linear(16, 4),
         b=nn.Linear(4, 16),
     ),
@@ -180,9 +163,7 @@ BLOCKS = {
 
 
 @given(
-    st.lists(
-        st.tuples(st.sampled_from(list(BLOCKS)), st.sampled_from([4, 8, 12, 20])), min_size=1, max_size=6
-    ),
+    st.lists(st.tuples(st.sampled_from(list(BLOCKS)), st.sampled_from([4, 8, 12, 20])), min_size=1, max_size=6),
     st.sampled_from([0.6, 0.8]),
     st.sampled_from(["layer", "global"]),
 )

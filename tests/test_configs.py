@@ -20,15 +20,11 @@ MAKERS = {
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_example_spec(cli, path):
     shutil.copytree(ROOT / "configs", "configs")
-    commands = [
-        shlex.split(line) for line in re.findall(r"^#   prunecli (.*)$", path.read_text(), re.MULTILINE)
-    ]
+    commands = [shlex.split(line) for line in re.findall(r"^#   prunecli (.*)$", path.read_text(), re.MULTILINE)]
     for name in MAKERS.keys() & set(commands[0]):
         save(MAKERS[name](), name)
     reports = [cli.json(*command) for command in commands]
     assert all(Path(report["output"]).exists() for report in reports if report["output"])
-    assert any(
-        report["before"] and report["totals"]["nonzero"] < report["before"]["nonzero"] for report in reports
-    )
+    assert any(report["before"] and report["totals"]["nonzero"] < report["before"]["nonzero"] for report in reports)
     if path.stem in ("tutorial", "retrain"):
         assert reports[-1]["metrics"]["top1"] > 90

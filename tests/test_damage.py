@@ -31,9 +31,7 @@ def sample(form):
         "safetensors": lambda: safetensors_bytes(state),
         "zip": lambda: torch_bytes({"model": state, "epoch": 3, "view": state["0.weight"][:, 2]}),
         "module": lambda: torch_bytes(model, pickle_protocol=4),
-        "legacy": lambda: torch_bytes(
-            {"net": state, "tags": {1, (2, 3)}}, _use_new_zipfile_serialization=False
-        ),
+        "legacy": lambda: torch_bytes({"net": state, "tags": {1, (2, 3)}}, _use_new_zipfile_serialization=False),
     }[form]()
 
 

@@ -26,9 +26,7 @@ def write_images(folder, classes, count=2, size=(90, 70)):
         Path(folder, name).mkdir(parents=True)
         for index in range(count):
             pixels = generator.integers(256, size=(*size[:: (-1) ** index], 3), dtype=np.uint8)
-            Image.fromarray(pixels).save(
-                Path(folder, name, f"{index}.{('png', 'JPG')[index % 2]}"), quality=95
-            )
+            Image.fromarray(pixels).save(Path(folder, name, f"{index}.{('png', 'JPG')[index % 2]}"), quality=95)
     return [Image.open(path) for path in sorted(Path(folder).glob("*/*"))]
 
 
@@ -57,23 +55,16 @@ def test_timm_and_torchvision_preprocessing():
     x, _ = seen_by("model.pt", model="torchvision:shufflenet_v2_x0_5", val="val")
     torch.testing.assert_close(x, torch.stack([transform(image) for image in images]))
 
-    Path("prunecli.yaml").write_text(
-        "data: {size: 32, resize: 40, mean: 0.5, std: [1, 2, 4], interpolation: bicubic}"
-    )
+    Path("prunecli.yaml").write_text("data: {size: 32, resize: 40, mean: 0.5, std: [1, 2, 4], interpolation: bicubic}")
     steps = torchvision.transforms
-    crop = steps.Compose(
-        [steps.Resize(40, 3), steps.CenterCrop(32), steps.ToTensor(), steps.Normalize(0.5, (1, 2, 4))]
-    )
+    crop = steps.Compose([steps.Resize(40, 3), steps.CenterCrop(32), steps.ToTensor(), steps.Normalize(0.5, (1, 2, 4))])
     x, _ = seen_by("model.pt", model="torchvision:shufflenet_v2_x0_5", val="val")
     torch.testing.assert_close(x, torch.stack([crop(image) for image in images]))
 
 
 @pytest.mark.parametrize(
     ("processor", "options"),
-    [
-        ("ViT", {"size": {"height": 32, "width": 32}}),
-        ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.8}),
-    ],
+    [("ViT", {"size": {"height": 32, "width": 32}}), ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.8})],
 )
 def test_hugging_face_preprocessing_and_labels(processor, options):
     images = write_images("val", ["cat", "dog"])
@@ -93,15 +84,10 @@ CHAIN = ("--model", "cfg", "--model-arg", "cfg=4,M", "--model-arg", "head=3", "-
 def test_a_validation_folder_with_only_some_classes(cli):
     write_images("train", "abc", count=8)
     write_images("val", "bc")
-    trained = cli.json(
-        "finetune", *CHAIN, "--from-scratch", "--train", "train", "--val", "val", "-o", "model.pt"
-    )
+    trained = cli.json("finetune", *CHAIN, "--from-scratch", "--train", "train", "--val", "val", "-o", "model.pt")
     cli.fails("report", "model.pt", "--val", "val", saying="Add --classes")
     Path("classes.txt").write_bytes("a first\r\nb second\r\nc\r\n\r\n".encode("utf-8-sig"))
-    assert (
-        cli.json("report", "model.pt", "--val", "val", "--classes", "classes.txt")["metrics"]
-        == trained["metrics"]
-    )
+    assert cli.json("report", "model.pt", "--val", "val", "--classes", "classes.txt")["metrics"] == trained["metrics"]
     assert seen_by("model.pt", val="val", classes="c,a,b")[1].tolist() == [2, 2, 0, 0]
     cli.fails("report", "model.pt", "--val", "val", "--classes", "a,b,d", saying="does not list 'c'")
 
@@ -149,11 +135,7 @@ def test_scores_before_and_after_and_the_gate(cli):
     flags = (*MODEL, "--model-arg", "classes=8", "--val", "val.npz")
     for job, target in (("slim", ("--keep", 0.5)), ("sparsify", ())):
         planned, report = (cli.json(job, "model.pt", *flags, *target, *dry) for dry in (["--dry-run"], []))
-        top1 = (
-            100
-            * (prunecli.load(report["output"], model=SignalNet(classes=8))(x).argmax(1) == y).sum().item()
-            / 301
-        )
+        top1 = 100 * (prunecli.load(report["output"], model=SignalNet(classes=8))(x).argmax(1) == y).sum().item() / 301
         assert report["metrics_before"]["top1"] == 100 > report["metrics"]["top1"] == pytest.approx(top1)
         assert planned["metrics"] == report["metrics"]
     gate = ("report", "model.sparse.pt", *flags, "--baseline", "model.pt", "--max-drop")
@@ -166,13 +148,9 @@ WORDS = ["<end>", *"abcdefg"]
 
 
 def save_text_model(kind, **options):
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel(dict(zip(WORDS, range(8), strict=True)), "<end>")
-    )
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip(WORDS, range(8), strict=True)), "<end>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<end>", pad_token="<end>"
-    )
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<end>")
     tokenizer.save_pretrained("model")
     sizes = {"vocab_size": 8, "n_embd": 16, "n_layer": 1, "n_head": 1, "n_positions": 64, "pad_token_id": 0}
     model = kind(transformers.GPT2Config(**sizes, initializer_range=0.2, **options)).eval()
@@ -213,7 +191,5 @@ def test_segmentation_from_an_iterable_of_dicts():
 
     model = nn.Conv2d(3, 3, 1)
     report = prunecli.finetune(model, train=Stream(), val=Stream(), batch_size=8, epochs=20, lr=0.1)
-    assert report.metrics["top1"] == pytest.approx(
-        100 * (model(x).argmax(1) == x.argmax(1)).float().mean().item()
-    )
+    assert report.metrics["top1"] == pytest.approx(100 * (model(x).argmax(1) == x.argmax(1)).float().mean().item())
     assert report.metrics["top1"] > 90

@@ -30,6 +30,9 @@ def plain():
 def normed():
     return nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 3))
 
+def oversized():
+    return nn.Sequential(nn.Linear(16, 128), nn.BatchNorm1d(128), nn.ReLU(), nn.Linear(128, 3))
+
 class Noisy(TensorDataset):
     def __getitem__(self, index):
         x, y = super().__getitem__(index)
@@ -95,16 +98,12 @@ def test_the_penalty_pulls_the_same_under_loss_scaling_and_accumulation(precisio
     model = load_code("tiny.py:normed")()
     spec(optimizer="sgd", momentum=0, schedule="constant", precision=precision)
     options = {"steps": 3, "lr": 0.1, "batch_size": 16, "grad_accum": accumulate, "bn_l1": 0.5}
-    prunecli.finetune(
-        model, train="train.npz", loss=lambda model, batch: 0 * model(batch[0]).sum(), **options
-    )
+    prunecli.finetune(model, train="train.npz", loss=lambda model, batch: 0 * model(batch[0]).sum(), **options)
     torch.testing.assert_close(model[1].weight, torch.full((32,), 0.85))
 
 
 def test_bn_penalty_in_the_users_loop():
-    model = randomised(
-        nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm2d(3), nn.BatchNorm3d(4), nn.SyncBatchNorm(5))
-    )
+    model = randomised(nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm2d(3), nn.BatchNorm3d(4), nn.SyncBatchNorm(5)))
     model[1].weight.data *= -1
     prunecli.bn_penalty(model.append(nn.BatchNorm1d(2, affine=False)), 1e-4).backward()
     assert all(torch.allclose(norm.weight.grad, 1e-4 * norm.weight.sign()) for norm in model[:4])
@@ -117,7 +116,8 @@ def test_the_automatic_penalty_separates_the_scales(cli, optimizer):
     spec(optimizer=optimizer)
     flags = (
         "finetune",
-        *NORMED,
+        "--model",
+        "tiny.py:oversized",
         *DATA,
         "--val",
         "train.npz",
@@ -132,7 +132,7 @@ def test_the_automatic_penalty_separates_the_scales(cli, optimizer):
     report = cli.json(*flags, "--bn-l1", "auto")
     scales = torch.load("model.tuned.pt")["1.weight"].abs()
     assert report["scales"]["free"] == (scales < 0.01 * scales.max()).float().mean() > 0.1
-    assert report["metrics"]["top1"] > 90 and sum(report["scales"]["counts"]) == 32
+    assert report["metrics"]["top1"] > 90 and sum(report["scales"]["counts"]) == 128
 
 
 def test_accumulation_equals_a_larger_batch(cli):
@@ -160,10 +160,7 @@ def test_pruned_weights_stay_zero(cli, settings, has_manifest):
     if not has_manifest:
         save(sparse, "model.sparse.pt")
     spec(**settings)
-    assert (
-        cli.json("finetune", "model.sparse.pt", *PLAIN, *DATA, "--epochs", 2)["training"]["masked_tensors"]
-        == 2
-    )
+    assert cli.json("finetune", "model.sparse.pt", *PLAIN, *DATA, "--epochs", 2)["training"]["masked_tensors"] == 2
     for name, tuned in torch.load("model.sparse.tuned.pt").items():
         assert torch.equal(tuned == 0, sparse[name] == 0) and not same(tuned, sparse[name])
 
@@ -203,16 +200,7 @@ def test_the_best_epoch_is_kept_and_logged(cli):
         "    return scores.pop(0)\n"
     )
     report = cli.json(
-        "finetune",
-        "model.pt",
-        *PLAIN,
-        *DATA,
-        "--val",
-        "train.npz",
-        "--metric",
-        "scores.py:score",
-        "--epochs",
-        3,
+        "finetune", "model.pt", *PLAIN, *DATA, "--val", "train.npz", "--metric", "scores.py:score", "--epochs", 3
     )
     assert (report["metrics_before"], report["metrics"]) == ({"score": 0}, {"score": 3})
     assert_pruned(torch.load("best.pt"), torch.load("model.tuned.pt"), {})
@@ -229,30 +217,17 @@ def test_regression_and_binary_labels(data):
         model = nn.Linear(16, 1)
         report = prunecli.finetune(model, train=f"{name}.npz", val=f"{name}.npz", epochs=15, lr=0.05)
         if name == "values":
-            assert report.metrics["mse"] == pytest.approx(
-                F.mse_loss(model(x)[:, 0], x[:, 0] * 2).item(), abs=1e-6
-            )
+            assert report.metrics["mse"] == pytest.approx(F.mse_loss(model(x)[:, 0], x[:, 0] * 2).item(), abs=1e-6)
             assert report.metrics["mse"] < 0.01
         else:
-            assert (
-                report.metrics["top1"]
-                == 100 * ((model(x)[:, 0] > 0) == (x[:, 0] > 0)).sum().item() / 256
-                > 95
-            )
+            assert report.metrics["top1"] == 100 * ((model(x)[:, 0] > 0) == (x[:, 0] > 0)).sum().item() / 256 > 95
 
 
 def test_a_slimmed_model_learns_from_its_teacher_and_keeps_its_form(cli, data):
     teacher = network("normed")
     teacher[4].weight.data *= 10
     optimizer = torch.optim.SGD(teacher.parameters(), 0, 0.9)
-    save(
-        {
-            "cfg": [32],
-            "state_dict": teacher.half().state_dict(),
-            "epoch": 7,
-            "optimizer": optimizer.state_dict(),
-        }
-    )
+    save({"cfg": [32], "state_dict": teacher.half().state_dict(), "epoch": 7, "optimizer": optimizer.state_dict()})
     cli.json("slim", "model.pt", *NORMED, "--input-shape", "1,16", "--keep", 0.5)
     spec(teacher_weight=1)
     agreement = []
@@ -262,11 +237,7 @@ def test_a_slimmed_model_learns_from_its_teacher_and_keeps_its_form(cli, data):
         agreement.append((student(data[0]).argmax(1) == teacher.float()(data[0]).argmax(1)).float().mean())
     assert agreement[1] > 0.85 > agreement[0]
     result = torch.load("model.slim.tuned.pt")
-    assert (result["cfg"], result["epoch"], result["state_dict"]["0.weight"].dtype) == (
-        [16],
-        7,
-        torch.float16,
-    )
+    assert (result["cfg"], result["epoch"], result["state_dict"]["0.weight"].dtype) == ([16], 7, torch.float16)
 
 
 def test_from_scratch_with_a_checkpoint_keeps_only_its_shapes(cli):
@@ -297,25 +268,13 @@ def test_a_nan_stops_the_run_and_saves_the_last_good_weights(cli):
 @pytest.mark.parametrize(("number", "source"), [(signal.SIGKILL, "dataset"), (signal.SIGINT, "loader")])
 def test_resuming_gives_the_weights_of_an_unbroken_run(cli, monkeypatch, number, source):
     network("normed")
-    flags = (
-        "finetune",
-        "model.pt",
-        *NORMED,
-        "--train",
-        f"tiny.py:{source}",
-        "--val",
-        "train.npz",
-        "--epochs",
-        3,
-    )
+    flags = ("finetune", "model.pt", *NORMED, "--train", f"tiny.py:{source}", "--val", "train.npz", "--epochs", 3)
     flags += ("--loss", "tiny.py:loss", "-b", 32)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     cli.json(*flags, "-o", "unbroken.pt")
     with monkeypatch.context() as patch:
         patch.setenv("STOP_AT", "15")
-        process = subprocess.Popen(
-            command(*flags), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-        )
+        process = subprocess.Popen(command(*flags), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     while not Path("stopped").exists():
         assert process.poll() is None
         time.sleep(0.05)
@@ -350,14 +309,10 @@ def test_two_processes_match_one(cli, monkeypatch, parallel):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    result = subprocess.run(
-        [*torchrun, *command(*flags, "--json")[1:]], capture_output=True, text=True, timeout=120
-    )
+    result = subprocess.run([*torchrun, *command(*flags, "--json")[1:]], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr[-3000:]
     report = json.loads(result.stdout)
-    assert report["training"]["processes"] == 2 and report["metrics"] == pytest.approx(
-        alone["metrics"], abs=1e-4
-    )
+    assert report["training"]["processes"] == 2 and report["metrics"] == pytest.approx(alone["metrics"], abs=1e-4)
     assert_close(torch.load("alone.pt"), torch.load("model.sparse.tuned.pt"))
     cli.json("report", "model.sparse.tuned.pt", "--check", "2:4")
 
@@ -383,9 +338,7 @@ def test_a_live_module_comes_back_in_its_own_mode_and_layout():
     prunecli.sparsify(model)
     before, state = model.conv.weight.clone(), torch.get_rng_state()
     prunecli.finetune(model, train="images.npz", steps=2)
-    assert (
-        not model.training and model.conv.weight.is_contiguous() and torch.equal(state, torch.get_rng_state())
-    )
+    assert not model.training and model.conv.weight.is_contiguous() and torch.equal(state, torch.get_rng_state())
     assert torch.equal(model.conv.weight, n_of_m(model.conv.weight)) and not same(model.conv.weight, before)
 
 

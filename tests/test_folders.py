@@ -32,9 +32,7 @@ def expected_axis(model, name):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_sharded_hugging_face_folders(cli, family):
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **MODELS[family])
-    )
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **MODELS[family]))
     model.save_pretrained("model", max_shard_size="20KB")
     assert len(list(Path("model").glob("*.safetensors"))) > 1
     report = cli.json("sparsify", "model/")
@@ -52,12 +50,7 @@ def test_a_timm_folder_keeps_no_dense_copy(cli):
     Path("model/tf_model.h5").write_bytes(b"dense")
     save({"state": {}, "param_groups": []}, "model/optimizer.pt")
     assert "tf_model.h5" in cli.json("sparsify", "model", "-o", "out")["notes"][0]
-    assert sorted(os.listdir("out")) == [
-        "config.json",
-        "model.safetensors",
-        "optimizer.pt",
-        "pytorch_model.bin",
-    ]
+    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors", "optimizer.pt", "pytorch_model.bin"]
     result = timm.create_model("local-dir:out", pretrained=True)
     assert same(result.fc.weight, n_of_m(model.fc.weight))
     assert_pruned(load_file("out/model.safetensors"), torch.load("out/pytorch_model.bin"), {})
@@ -84,11 +77,7 @@ def test_shards_to_one_file_and_back_to_dense(cli, sharded):
 
 @pytest.mark.parametrize(
     ("shard", "message"),
-    [
-        ("gone.bin", "is missing"),
-        ("../outside.bin", "outside its folder"),
-        ("/tmp/x.bin", "outside its folder"),
-    ],
+    [("gone.bin", "is missing"), ("../outside.bin", "outside its folder"), ("/tmp/x.bin", "outside its folder")],
 )
 def test_a_wrong_index(cli, sharded, shard, message):
     save(sharded, "outside.bin")
@@ -125,9 +114,6 @@ def test_a_hub_model_from_the_cache():
     subprocess.run(command("sparsify", "hf://team/tiny@v1"), env=offline, check=True)
     assert_pruned(state, load_file("tiny.sparse/model.safetensors"), Net.AXES)
     assert_pruned(state, load_file(repository / "blobs/weights"), {})
-    for reference, code, message in (
-        ("hf://team/other", 3, "not in the cache"),
-        ("hf://a/b/c", 2, "org/name"),
-    ):
+    for reference, code, message in (("hf://team/other", 3, "not in the cache"), ("hf://a/b/c", 2, "org/name")):
         result = subprocess.run(command("report", reference), env=offline, capture_output=True, text=True)
         assert result.returncode == code and message in result.stderr

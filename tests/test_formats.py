@@ -18,9 +18,7 @@ from torch import nn
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-@pytest.mark.parametrize(
-    ("protocol", "key"), [(2, "state_dict"), (3, "model"), (4, "model_state_dict"), (5, "net")]
-)
+@pytest.mark.parametrize(("protocol", "key"), [(2, "state_dict"), (3, "model"), (4, "model_state_dict"), (5, "net")])
 def test_training_checkpoints_keep_everything_else(cli, protocol, key, zipped):
     model = Net()
     optimizer = torch.optim.Adam(model.parameters())
@@ -161,15 +159,7 @@ def test_safetensors_keeps_its_metadata(cli):
         assert file.metadata().items() >= {"format": "pt", "note": 'é"'}.items()
 
 
-ANY_TYPE = [
-    torch.bool,
-    torch.int8,
-    torch.int64,
-    torch.uint16,
-    torch.float16,
-    torch.float8_e4m3fnuz,
-    torch.complex64,
-]
+ANY_TYPE = [torch.bool, torch.int8, torch.int64, torch.uint16, torch.float16, torch.float8_e4m3fnuz, torch.complex64]
 
 
 @given(
@@ -188,9 +178,7 @@ def test_any_tensor_survives_any_pair_of_formats(cli, extras, source, target, na
 
 
 def test_conversion_takes_one_state_dict_and_says_so(cli):
-    saved = save(
-        {"model": Net().to(memory_format=torch.channels_last).state_dict(), "ema": Net().state_dict()}
-    )
+    saved = save({"model": Net().to(memory_format=torch.channels_last).state_dict(), "ema": Net().state_dict()})
     cli.fails("sparsify", "model.pt", "-o", "out.safetensors", saying="with --key")
     report = cli.json("sparsify", "model.pt", "-o", "out.safetensors", "--key", "model")
     assert "state dict alone" in report["notes"][0]
@@ -247,12 +235,8 @@ def test_an_archive_over_4_gb_in_little_memory():
 def test_torch_is_never_imported():
     save(Net().state_dict())
     Path("prunecli.yaml").write_text("sparsify: {pattern: unstructured, density: 0.5, scope: global}")
-    program = (
-        "import prunecli, sys; prunecli.report(prunecli.sparsify('model.pt').output); print(*sys.modules)"
-    )
-    modules = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, check=True
-    ).stdout
+    program = "import prunecli, sys; prunecli.report(prunecli.sparsify('model.pt').output); print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert "numpy" in modules.split() and "torch" not in modules.split()
 
 

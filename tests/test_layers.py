@@ -63,9 +63,7 @@ def test_gpt2_names(cli, attention, axis):
 
 
 @pytest.mark.parametrize(
-    ("gate_up", "down", "axis"),
-    [((8, 64, 16), (8, 16, 32), 2), ((8, 16, 64), (8, 32, 16), 1)],
-    ids=["qwen", "oss"],
+    ("gate_up", "down", "axis"), [((8, 64, 16), (8, 16, 32), 2), ((8, 16, 64), (8, 32, 16), 1)], ids=["qwen", "oss"]
 )
 def test_stacked_experts(cli, gate_up, down, axis):
     state = random_state(
@@ -76,9 +74,7 @@ def test_stacked_experts(cli, gate_up, down, axis):
         mlp__router__weight=(8, 16),
         other__gate__weight=(8, 16),
     )
-    prune_state(
-        cli, state, {"mlp.experts.gate_up_proj": axis, "mlp.experts.down_proj": axis, "other.gate.weight": 1}
-    )
+    prune_state(cli, state, {"mlp.experts.gate_up_proj": axis, "mlp.experts.down_proj": axis, "other.gate.weight": 1})
 
 
 def test_what_stays_dense_and_why(cli):

@@ -112,9 +112,7 @@ def test_one_threshold_across_types_and_ties_shared_among_layers(cli):
     types = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
     state = {f"{i}.weight": torch.ones(16, 16, dtype=dtype) for i, dtype in enumerate(types)}
     save(state | {"small.weight": torch.full((16, 16), 0.5).half()})
-    report = cli.json(
-        "sparsify", "model.pt", "--pattern", "unstructured", "--density", 0.4, "--scope", "global"
-    )
+    report = cli.json("sparsify", "model.pt", "--pattern", "unstructured", "--density", 0.4, "--scope", "global")
     assert [tensor["density"] for tensor in report["tensors"]] == [0.5, 0.5, 0.5, 0.5, 0]
 
 
@@ -136,11 +134,7 @@ def test_the_users_own_mask_function(cli):
 
 @pytest.mark.parametrize(
     ("body", "message"),
-    [
-        ("weight[0] > 0", "of shape (8, 16)"),
-        ("weight.abs()", "zeros and ones"),
-        ("1 / 0", "ZeroDivisionError"),
-    ],
+    [("weight[0] > 0", "of shape (8, 16)"), ("weight.abs()", "zeros and ones"), ("1 / 0", "ZeroDivisionError")],
 )
 def test_a_wrong_mask_function(cli, body, message):
     Path("wrong.py").write_text(f"def mask(weight):\n    return {body}\n")

@@ -61,9 +61,7 @@ def test_no_room_to_write():
 
 
 def start_slow_run(**options):
-    Path("slow.py").write_text(
-        "import time\ndef mask(weight):\n    open('started', 'w')\n    time.sleep(60)\n"
-    )
+    Path("slow.py").write_text("import time\ndef mask(weight):\n    open('started', 'w')\n    time.sleep(60)\n")
     process = subprocess.Popen(command("sparsify", "model.pt", "--pattern", "slow.py:mask"), **options)
     while not Path("started").exists():
         assert process.poll() is None

@@ -47,10 +47,7 @@ def test_a_checkpoint_cannot_exempt_its_own_layers(cli):
     cli.json("sparsify", "model.pt", "-o", "all.safetensors")
     with safe_open("all.safetensors", "pt") as file:
         save_file(Net().state_dict(), "forged.safetensors", file.metadata())
-    assert (
-        cli.json("report", "forged.safetensors", "--check", "2:4", code=1)["by_name"]["fc.weight"]["pattern"]
-        is None
-    )
+    assert cli.json("report", "forged.safetensors", "--check", "2:4", code=1)["by_name"]["fc.weight"]["pattern"] is None
 
 
 @pytest.mark.parametrize(("limit", "code"), [(0.5, 0), (0.49, 1), (50, 2)])
@@ -64,19 +61,13 @@ def test_several_checkpoints_are_all_tried(cli):
     save(Net().state_dict())
     cli.json("sparsify", "model.pt")
     cli.json("report", "model.pt", "model.sparse.pt", "--check", "2:4", code=1)
-    reports = cli.json("report", "gone.pt", "model.pt", "model.sparse.pt", "--check", "2:4", code=2)[
-        "reports"
-    ]
+    reports = cli.json("report", "gone.pt", "model.pt", "model.sparse.pt", "--check", "2:4", code=2)["reports"]
     assert "does not exist" in reports[0]["error"]
     assert [report["checks"][0]["passed"] for report in reports[1:]] == [False, True]
 
 
 def test_json_is_alone_on_stdout_even_for_a_wrong_call(cli):
-    for arguments in (
-        ["sparsify"],
-        ["sparsify", "--patern", "2:4"],
-        ["report", "x.pt", "--max-density", "half"],
-    ):
+    for arguments in (["sparsify"], ["sparsify", "--patern", "2:4"], ["report", "x.pt", "--max-density", "half"]):
         result = cli(*arguments, "--json")
         report = json.loads(result.out)
         assert result.code == 2 and report["schema"] == 1 and report["error"] in result.err
@@ -97,9 +88,7 @@ def test_totals(cli):
 
 def test_the_table_folds_fits_and_keeps_names_as_text(cli):
     state = {f"model.layers.{i}.mlp.up_proj.weight": torch.randn(8, 16) for i in range(30)}
-    state |= {
-        f"{name}.weight": torch.randn(8, 16) for name in ("[red]x", "<script>", "a|b", "\x1b[2J", "long" * 40)
-    }
+    state |= {f"{name}.weight": torch.randn(8, 16) for name in ("[red]x", "<script>", "a|b", "\x1b[2J", "long" * 40)}
     save(state)
     text = cli("sparsify", "model.pt").out
     assert "model.layers.{0-29}.mlp.up_proj.weight x30" in text

@@ -41,13 +41,7 @@ def test_ties_stay_tied_and_count_once(cli):
 
 def test_nothing_is_changed_through_a_view(cli):
     first, second, third = torch.randn(16, 16), torch.randn(16, 16), torch.randn(16, 16)
-    model = {
-        "a.weight": first,
-        "a_row": first[3],
-        "b.weight": second,
-        "c.weight": second.t(),
-        "d.weight": third,
-    }
+    model = {"a.weight": first, "a_row": first[3], "b.weight": second, "c.weight": second.t(), "d.weight": third}
     model |= {"e.weight": torch.randn(16, 16), "wide.weight": torch.randn(1, 16).expand(8, 16)}
     save({"model": model, "teacher": {"d.weight": third}})
     cli.json("sparsify", "model.pt", "--key", "model")
@@ -105,9 +99,7 @@ def test_weight_norm_is_ranked_by_effective_magnitude(cli):
     cli.json("sparsify", "model.pt", "--pattern", "m4n2_2d_best", "-o", "2d.pt")
     cli.json("sparsify", "model.pt", "--pattern", "unstructured", "--density", 0.25, "--scope", "global")
     layer.load_state_dict(torch.load("2d.pt"))
-    torch.testing.assert_close(
-        blocks(effective(layer)).abs().sum((1, 2)), best_block_sums(before), rtol=1e-5, atol=0
-    )
+    torch.testing.assert_close(blocks(effective(layer)).abs().sum((1, 2)), best_block_sums(before), rtol=1e-5, atol=0)
     layer.load_state_dict(torch.load("model.sparse.pt"))
     torch.testing.assert_close(effective(layer), before * (before.abs() > before.abs().quantile(0.75)))
 

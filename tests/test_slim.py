@@ -43,17 +43,13 @@ def silenced(model, report):
 
 
 def test_the_reference_network(cli, net):
-    Path("prunecli.yaml").write_text(
-        f"checkpoint: model.pt\nmodel: {{ref: '{SIGNAL_NET}', input_shape: [1, 1, 60]}}"
-    )
+    Path("prunecli.yaml").write_text(f"checkpoint: model.pt\nmodel: {{ref: '{SIGNAL_NET}', input_shape: [1, 1, 60]}}")
     report = cli.json("slim", "--keep", 0.7)
     scales = [net.get_submodule(name).weight.abs() for name in NORMS]
     threshold = torch.cat(scales).sort(descending=True).values[14]
     kept = [(scale >= threshold).nonzero().flatten().tolist() for scale in scales]
     assert report["cfg"] == [len(kept[0]), "A", len(kept[1]), "A"] and len(kept[0] + kept[1]) == 15
-    assert [group["kept"] for group in report["groups"][:2]] == kept and report[
-        "threshold"
-    ] == threshold.item()
+    assert [group["kept"] for group in report["groups"][:2]] == kept and report["threshold"] == threshold.item()
 
     slim = SignalNet(cfg=report["cfg"])
     slim.load_state_dict(torch.load("model.slim.pt"), strict=True)
@@ -63,10 +59,7 @@ def test_the_reference_network(cli, net):
     for model, totals in ((net, report["before"]), (slim, report["totals"])):
         with FlopCounterMode(display=False) as counter:
             model(torch.randn(1, 1, 60))
-        assert (totals["parameters"], totals["macs"]) == (
-            parameter_count(model),
-            counter.get_total_flops() // 2,
-        )
+        assert (totals["parameters"], totals["macs"]) == (parameter_count(model), counter.get_total_flops() // 2)
     assert report["totals"]["bytes"] == Path("model.slim.pt").stat().st_size
     text = cli("slim", "--keep", 0.7, "--dry-run").out
     assert json.dumps(report["cfg"]) in text and max(map(len, text.splitlines())) <= 80
@@ -100,13 +93,7 @@ def test_importances(cli, net):
 
 
 def test_norms_without_scales_are_not_ranked():
-    layers = [
-        nn.Linear(4, 8),
-        nn.BatchNorm1d(8, affine=False),
-        nn.Linear(8, 8),
-        nn.LayerNorm(8),
-        nn.Linear(8, 2),
-    ]
+    layers = [nn.Linear(4, 8), nn.BatchNorm1d(8, affine=False), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2)]
     model = randomised(nn.Sequential(*layers))
     with pytest.raises(prunecli.InputError, match="l2, l1, random"):
         prunecli.slim(model, keep=0.5, importance="bn", input_shape=(1, 4))
@@ -136,10 +123,7 @@ def test_globs_and_shares_for_single_layers(cli, net):
         (("--keep", 0.5), "Add --model"),
         (("--keep", 0.5, *MODEL[:2]), "Add --input-shape"),
         (("--keep", 0.5, *MODEL[:3], "1,1,50"), "Running the model"),
-        (
-            ("--keep", 0.5, *MODEL, "--model-arg", "classes=3"),
-            "out.weight: [2, 128] in the checkpoint, [3, 128] in",
-        ),
+        (("--keep", 0.5, *MODEL, "--model-arg", "classes=3"), "out.weight: [2, 128] in the checkpoint, [3, 128] in"),
         (("--keep", 0.5, *MODEL, "--model-arg", "cfg=6,A"), "not in the model"),
         (("--keep", 0.5, *MODEL, "--model-arg", "clases=3"), "clases"),
         (("--keep", 0.5, "--model", "torchvision:resnet18"), "conv1.weight: missing from the checkpoint"),
@@ -168,9 +152,7 @@ def test_targets_are_met_at_rounded_widths(resnet, target, total, scope):
     assert all(layer.after % (16 if layer.before >= 128 else 8) == 0 for layer in report.layers[:-1])
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}], ids=str)
 def test_a_training_checkpoint_has_nothing_stale(cli, net, options):
     ema, optimizer = randomised(SignalNet()), torch.optim.Adam(net.parameters())
     net(torch.randn(2, 1, 60)).sum().backward()
@@ -209,15 +191,10 @@ def test_a_training_checkpoint_has_nothing_stale(cli, net, options):
 def test_types_are_kept_whatever_it_computes_in(cli, net, dtype):
     state = {f"net._orig_mod.{key}": tensor for key, tensor in net.to(dtype).state_dict().items()}
     save_file(state | {"criterion.weight": torch.ones(2)}, "model.safetensors")
-    kept = cli.json("slim", "model.safetensors", *MODEL, "--keep", 0.7, "--dtype", "bfloat16")["groups"][0][
-        "kept"
-    ]
+    kept = cli.json("slim", "model.safetensors", *MODEL, "--keep", 0.7, "--dtype", "bfloat16")["groups"][0]["kept"]
     result = load_file("model.slim.safetensors")
     assert same(result["net._orig_mod.feature.0.weight"], net.feature[0].weight[kept])
-    assert (
-        all(result[key].dtype == tensor.dtype for key, tensor in state.items())
-        and "criterion.weight" in result
-    )
+    assert all(result[key].dtype == tensor.dtype for key, tensor in state.items()) and "criterion.weight" in result
 
 
 def test_masks_follow_their_weights(cli, net):
@@ -250,18 +227,14 @@ def test_a_pickled_module_runs_only_when_trusted(cli):
     cli.json(*flags, "--trust-pickle")
     result = torch.load("model.slim.pt", weights_only=False)["model"]
     prunecli.slim(model, keep=0.5, input_shape="1,1,60")
-    assert (
-        repr(result) == repr(model) and result[2].groups == 4 and isinstance(result[0].weight, nn.Parameter)
-    )
+    assert repr(result) == repr(model) and result[2].groups == 4 and isinstance(result[0].weight, nn.Parameter)
     assert_same_function(result, model)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_the_built_in_chain_rebuilds_itself(cli, rank):
     conv, norm, pool = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "BatchNorm", "MaxPool"))
-    blocks = [
-        [conv(a, b, 3, padding=1, bias=False), norm(b), nn.ReLU(), pool(2)] for a, b in ((2, 8), (8, 12))
-    ]
+    blocks = [[conv(a, b, 3, padding=1, bias=False), norm(b), nn.ReLU(), pool(2)] for a, b in ((2, 8), (8, 12))]
     model = randomised(nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(12 * 2**rank, 3)))
     save({"cfg": [8, "M", 12, "M"], "state_dict": model.state_dict()})
     shape = (1, 2, *[8] * rank)
@@ -317,11 +290,7 @@ FOLDERS = {
     "gpt2": ("AutoModelForCausalLM", {"vocab_size": 64, "n_embd": 32, "n_layer": 2, "n_head": 2}, TEXT),
     "phi3": ("AutoModelForCausalLM", SMALL | {"vocab_size": 64, "pad_token_id": 0}, TEXT),
     "bert": ("AutoModelForSequenceClassification", SMALL | {"vocab_size": 64}, TEXT),
-    "vit": (
-        "AutoModelForImageClassification",
-        SMALL | {"image_size": 32},
-        {"pixel_values": torch.ones(1, 3, 32, 32)},
-    ),
+    "vit": ("AutoModelForImageClassification", SMALL | {"image_size": 32}, {"pixel_values": torch.ones(1, 3, 32, 32)}),
 }
 
 
@@ -335,9 +304,7 @@ def test_transformers_stay_loadable_by_from_pretrained(cli, family):
     result, loading = loader.from_pretrained("model.slim", output_loading_info=True)
     assert not any(loading.values()) and parameter_count(result) == report["totals"]["parameters"]
     assert getattr(result.config, "n_inner" if family == "gpt2" else "intermediate_size") == 64
-    assert {f"{layer['name']}.weight" for layer in report["layers"] if not layer["pinned"]} < report[
-        "by_name"
-    ].keys()
+    assert {f"{layer['name']}.weight" for layer in report["layers"] if not layer["pinned"]} < report["by_name"].keys()
     index = json.loads(Path("model.slim/model.safetensors.index.json").read_text())
     assert index["metadata"]["total_size"] == 4 * parameter_count(result)
 
@@ -431,14 +398,10 @@ def test_what_slimming_cannot_keep_is_said():
     model = randomised(nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.Linear(64, 8, bias=False)))
     prunecli.sparsify(model)
     notes = " ".join(prunecli.slim(model, input_shape="1,16", keep=0.3, round_to=32).notes)
-    assert all(
-        words in notes for words in ("could not be folded", "broke the N:M pattern", "50% of the channels")
-    )
+    assert all(words in notes for words in ("could not be folded", "broke the N:M pattern", "50% of the channels"))
 
 
 def test_a_deep_half_precision_model_passes_the_proof():
-    config = transformers.LlamaConfig(
-        **SMALL | {"num_hidden_layers": 24}, vocab_size=64, initializer_range=0.3
-    )
+    config = transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 24}, vocab_size=64, initializer_range=0.3)
     report = prunecli.slim(transformers.LlamaForCausalLM(config).bfloat16(), keep=0.5, input_shape="1,8")
     assert report.channels.prunable == 24 * 128

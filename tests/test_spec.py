@@ -48,9 +48,7 @@ def test_flags_replace_the_spec(cli, state):
 def test_paths_are_relative_to_the_spec(cli, state):
     Path("specs").mkdir()
     Path("specs/beside.py").write_text("def mask(weight):\n    return weight > 0\n")
-    Path("specs/a.yaml").write_text(
-        "checkpoint: ../model.pt\nsparsify: {output: out.pt, pattern: 'beside.py:mask'}"
-    )
+    Path("specs/a.yaml").write_text("checkpoint: ../model.pt\nsparsify: {output: out.pt, pattern: 'beside.py:mask'}")
     cli.json("sparsify", "-c", "specs/a.yaml")
     assert torch.equal(torch.load("specs/out.pt")["fc.weight"], state["fc.weight"].relu())
 

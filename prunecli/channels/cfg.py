@@ -17,10 +17,7 @@ def cfg_layers(graph: Graph, importance: Importance) -> list[Axis | str]:
     recorder = graph.trace.recorder
     is_norm = importance in ("bn", "ln")
     ranked = {
-        axis
-        for group in graph.groups
-        if is_norm or group.pinned != OUTPUT
-        for axis in ranked_axes(group, importance)
+        axis for group in graph.groups if is_norm or group.pinned != OUTPUT for axis in ranked_axes(group, importance)
     }
     ranked |= set(recorder.roles["bn"]) if importance == "bn" else set()
     steps = recorder.sequence[: graph.trace.steps_in_eval]
@@ -77,7 +74,5 @@ def counts_for(
         if removed:
             reason = next((why for group, why in pinned.items() if axis in group.axes), None)
             reason = reason or "widths can only shrink, and coupled layers and equal parts shrink together"
-            raise InputError(
-                f"--cfg cannot give {axis.tensor} width {target}: {reason}. The model has {present}."
-            )
+            raise InputError(f"--cfg cannot give {axis.tensor} width {target}: {reason}. The model has {present}.")
     return counts

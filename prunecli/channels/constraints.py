@@ -10,17 +10,13 @@ from prunecli.channels.labels import Axis
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.globs import Named, matching, matching_any
 from prunecli.models import huggingface
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.spec import SlimSpec
 
-BySetting = Mapping[
-    tuple[str, ...], Sequence[Group]
-]  # config keys of one value, and the groups of that width
+BySetting = Mapping[tuple[str, ...], Sequence[Group]]  # config keys of one value, and the groups of that width
 
 
-def apply_globs(
-    graph: Graph, model: Model, settings: SlimSpec
-) -> tuple[dict[Group, str], dict[Group, float]]:
+def apply_globs(graph: Graph, model: Model, settings: SlimSpec) -> tuple[dict[Group, str], dict[Group, float]]:
     """The groups to leave alone, and those with a share of their own. A glob names a layer's outputs."""
     if not (settings.include or settings.exclude or settings.layers):
         return {}, {}
@@ -38,15 +34,11 @@ def apply_globs(
         matched = {names[index] for index in indices}
         return [group for group in graph.groups if any(axis.tensor in matched for axis in output_side(group))]
 
-    included = (
-        groups_of(matching_any(settings.include, items, "--include")) if settings.include else graph.groups
-    )
+    included = groups_of(matching_any(settings.include, items, "--include")) if settings.include else graph.groups
     left_alone = dict.fromkeys(set(graph.groups) - set(included), "not included")
     left_alone |= dict.fromkeys(groups_of(matching_any(settings.exclude, items, "--exclude")), "excluded")
     shares = {
-        group: share
-        for glob, share in settings.layers.items()
-        for group in groups_of(matching(glob, items, "layers"))
+        group: share for glob, share in settings.layers.items() for group in groups_of(matching(glob, items, "layers"))
     }
     return left_alone, shares
 

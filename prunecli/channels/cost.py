@@ -29,9 +29,7 @@ def _weighted_size(
     tensors = graph.trace.tensors
     row_of = {name: row for row, name in enumerate(rates)}
     rank = max((tensors[name].ndim for name in rates), default=1)
-    shapes = np.array([[*tensors[n].shape, *[1] * (rank - tensors[n].ndim)] for n in rates], float).reshape(
-        -1, rank
-    )
+    shapes = np.array([[*tensors[n].shape, *[1] * (rank - tensors[n].ndim)] for n in rates], float).reshape(-1, rank)
     entries = [
         (row_of[axis.tensor] * rank + axis.dim, index, multiplicity)
         for index, group in enumerate(groups)
@@ -43,9 +41,7 @@ def _weighted_size(
     fixed = 0.0 if total is None else total - (shapes.prod(1) * weights).sum()
 
     def cost(counts: Counts) -> float:
-        removed = np.bincount(cells, (full - counts)[owners] * multiplicities, shapes.size).reshape(
-            shapes.shape
-        )
+        removed = np.bincount(cells, (full - counts)[owners] * multiplicities, shapes.size).reshape(shapes.shape)
         return float(fixed + ((shapes - removed).prod(1) * weights).sum())
 
     return cost

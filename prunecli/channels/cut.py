@@ -13,7 +13,7 @@ from prunecli.channels.proof import Prover
 from prunecli.channels.reindex import Choice, Indices, indices_for, reindex
 from prunecli.channels.selection import Target, choose_counts, strongest
 from prunecli.errors import InputError
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.progress import progress
 
 _SCALES = {"bn": "BatchNorm", "ln": "LayerNorm or GroupNorm"}

@@ -35,9 +35,7 @@ def fold_constants(graph: Graph, trace: Trace, choice: Choice) -> tuple[dict[str
             continue
         with torch.no_grad():
             lost = call.response(removed).float() / repeats[call.tensor]
-        for name, start, sign in (
-            [(call.bias, 0, 1)] if call.bias else [(*at, -1) for at in call.running_means]
-        ):
+        for name, start, sign in [(call.bias, 0, 1)] if call.bias else [(*at, -1) for at in call.running_means]:
             shift = shifts.setdefault(name, torch.zeros(trace.tensors[name].shape, device=lost.device))
             shift[start : start + len(lost)] += sign * lost
     return shifts, list(unfolded)

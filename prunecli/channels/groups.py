@@ -11,7 +11,7 @@ from prunecli.channels.flow import Role
 from prunecli.channels.labels import Axis, Labels, joined
 from prunecli.channels.trace import OUTPUT, Trace
 from prunecli.models.binding import tensors_of
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,11 +69,7 @@ def find_groups(trace: Trace, model: Model) -> Graph:
 
     produced = np.unique(joined([graph.channels(axis) for axis in recorder.roles["output"]]))
     _, membership, counts = np.unique(signature[produced], return_inverse=True, return_counts=True)
-    members = (
-        np.split(produced[np.argsort(membership, kind="stable")], np.cumsum(counts)[:-1])
-        if counts.size
-        else []
-    )
+    members = np.split(produced[np.argsort(membership, kind="stable")], np.cumsum(counts)[:-1]) if counts.size else []
     leader_of = np.full(ledger.count, -1)
     leader_of[[channels[0] for channels in members]] = np.arange(len(members))
     axes: list[dict[Axis, int]] = [{} for _ in members]
@@ -85,9 +81,7 @@ def find_groups(trace: Trace, model: Model) -> Graph:
     order = {role: {axis: i for i, axis in enumerate(known)} for role, known in recorder.roles.items()}
     groups = []
     for channels, own in zip(members, axes, strict=True):
-        roles = {
-            role: sorted(own.keys() & ranks.keys(), key=ranks.__getitem__) for role, ranks in order.items()
-        }
+        roles = {role: sorted(own.keys() & ranks.keys(), key=ranks.__getitem__) for role, ranks in order.items()}
         pinned = pins[reason_of[channels].min()][1] if reason_of[channels[0]] >= 0 else None
         if pinned is None and len(channels) == 1:
             pinned = "they are all tied together"
@@ -111,13 +105,9 @@ def _pins(graph: Graph, model: Model) -> list[tuple[Labels, str]]:
 
     # MultiheadAttention checks its input's width in Python, where no operation shows it.
     attention = (layer for layer in model.module.modules() if isinstance(layer, nn.MultiheadAttention))
-    reasons = {
-        recorder.names[id(p)]: "attention uses them" for layer in attention for p in layer.parameters()
-    }
+    reasons = {recorder.names[id(p)]: "attention uses them" for layer in attention for p in layer.parameters()}
     saved = {id(tensor) for key, tensor in tensors_of(model.module).items() if key in model.copies[0].keys}
-    reasons |= {
-        name: f"{name} is stored in another form" for name, t in trace.tensors.items() if id(t) not in saved
-    }
+    reasons |= {name: f"{name} is stored in another form" for name, t in trace.tensors.items() if id(t) not in saved}
     pins += [(labels, reasons[axis.tensor]) for axis, labels in ledger.axes.items() if axis.tensor in reasons]
 
     # A layer that never ran, such as an expert that no token reached, may read anything of its width.

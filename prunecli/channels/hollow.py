@@ -36,31 +36,21 @@ def output(recorder: Recorder, function: Any, name: str, arguments: Mapping[str,
     """What stands in for an operation's output, or None if it must really run."""
     if name in PRODUCTS:
         x, weight = operands(name, arguments)
-        inputs, outputs = (
-            (weight.shape[::-1] if name == "linear" else weight.shape) if weight.ndim == 2 else (-1, -1)
-        )
-        if (
-            is_layer(recorder.flow(x), recorder.flow(weight))
-            and x.shape[-1:] == (inputs,)
-            and x.dtype == weight.dtype
-        ):
+        inputs, outputs = (weight.shape[::-1] if name == "linear" else weight.shape) if weight.ndim == 2 else (-1, -1)
+        if is_layer(recorder.flow(x), recorder.flow(weight)) and x.shape[-1:] == (inputs,) and x.dtype == weight.dtype:
             return _filled(x, (*x.shape[:-1], outputs), bias_of(name, arguments), -1)
     elif name == "convolution":
         x, bias = arguments["input"], arguments["bias"]
         is_depthwise = 1 < arguments["groups"] == x.shape[1]
         if not is_depthwise and not recorder.flow(x).is_weight:
-            shape = function(
-                **{**arguments, "input": x[:0]}
-            ).shape  # an empty batch checks the sizes for free
+            shape = function(**{**arguments, "input": x[:0]}).shape  # an empty batch checks the sizes for free
             return _filled(x, (len(x), *shape[1:]), bias, 1)
     elif name in NORMS and not recorder.flow(arguments["input"]).is_weight:
         return _norm(recorder, function, name, arguments)
     return None
 
 
-def _filled(
-    like: torch.Tensor, shape: tuple[int, ...], values: torch.Tensor | None, axis: int
-) -> torch.Tensor:
+def _filled(like: torch.Tensor, shape: tuple[int, ...], values: torch.Tensor | None, axis: int) -> torch.Tensor:
     if values is None:
         return like.new_zeros(shape)
     spread = values.view(-1, *[1] * (len(shape) - 2)) if axis == 1 else values
@@ -106,7 +96,5 @@ def convolution_response(arguments: Mapping[str, Any], removed: torch.Tensor) ->
     reach = torch.ops.aten.convolution(ones, taps.transpose(0, 1) if transposed else taps, None, *geometry, 1)
     per_tap = weight.flatten(2) @ reach[0].flatten(1).mean(1).to(weight)
     matrices = per_tap.view(groups, -1, weight.shape[1])
-    response: torch.Tensor = (matrices.mT if transposed else matrices) @ removed.view(groups, -1, 1).to(
-        weight
-    )
+    response: torch.Tensor = (matrices.mT if transposed else matrices) @ removed.view(groups, -1, 1).to(weight)
     return response.flatten()

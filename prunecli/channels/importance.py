@@ -19,11 +19,7 @@ Scores = NDArray[np.float64]
 def ranked_axes(group: Group, importance: Importance) -> Sequence[Axis]:
     """The weights that rank a group: its norms' scales, or else the layers that produce it."""
     return (
-        group.roles["bn"]
-        if importance == "bn"
-        else group.roles["ln"]
-        if importance == "ln"
-        else group.roles["output"]
+        group.roles["bn"] if importance == "bn" else group.roles["ln"] if importance == "ln" else group.roles["output"]
     )
 
 

@@ -39,9 +39,7 @@ def convolution(recorder: Recorder, op: Op) -> Dims:
         ledger.unify(x.dims[1], inputs)
         response = partial(hollow.convolution_response, {**arguments, "input": x.shape})
     axis = ledger.owner(all_groups) or ledger.owner(one_group)
-    _record(
-        recorder, op, LayerCall(axis and axis.tensor, macs, inputs, outputs, response), arguments["input"], 1
-    )
+    _record(recorder, op, LayerCall(axis and axis.tensor, macs, inputs, outputs, response), arguments["input"], 1)
     return (x.dims[0], outputs, *[FIXED] * (len(x.dims) - 2))
 
 
@@ -76,9 +74,7 @@ def _record(recorder: Recorder, op: Op, call: LayerCall, x: torch.Tensor, channe
         dims = recorder.flow(bias).dims
         recorder.ledger.unify(call.outputs, dims[-1] if dims else FIXED)
         recorder.ledger.pin(*dims[:-1])
-        call.bias = (
-            recorder.names.get(id(bias)) if bias.shape == (op.outputs[0].shape[channel_axis],) else None
-        )
+        call.bias = recorder.names.get(id(bias)) if bias.shape == (op.outputs[0].shape[channel_axis],) else None
     if recorder.hollow and call.response and labels_in(call.inputs) and x.numel():
         others = [axis for axis in range(x.ndim) if axis != channel_axis % x.ndim]
         call.constants = x.mean(others, dtype=torch.float32) if others else x.float().clone()
@@ -110,9 +106,7 @@ def attention(recorder: Recorder, op: Op) -> Dims:
 
 def recurrent(recorder: Recorder, op: Op) -> Dims:
     steps = op.inputs[0].shape[:-1].numel()
-    recorder.fixed_macs += steps * sum(
-        weight.numel() for weight in op.arguments["params"] if weight.ndim == 2
-    )
+    recorder.fixed_macs += steps * sum(weight.numel() for weight in op.arguments["params"] if weight.ndim == 2)
     return unknown(recorder, op)
 
 
@@ -150,9 +144,7 @@ def batch_norm(recorder: Recorder, op: Op) -> Dims:
 
 def layer_norm(recorder: Recorder, op: Op) -> Dims:
     x, rank = op.inputs[0], len(op.arguments["normalized_shape"])
-    normalised = [
-        recorder.ledger.unify_all(flow.dims[axis] for flow in op.inputs) for axis in range(-rank, 0)
-    ]
+    normalised = [recorder.ledger.unify_all(flow.dims[axis] for flow in op.inputs) for axis in range(-rank, 0)]
     recorder.ledger.mix(*normalised)
     recorder.note_sized(*normalised)
     if op.arguments["weight"] is not None and rank == 1:

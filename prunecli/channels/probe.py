@@ -13,7 +13,7 @@ from prunecli.channels.labels import Axis
 from prunecli.channels.reindex import Indices
 from prunecli.channels.trace import EagerMode, inference
 from prunecli.models.inputs import tensors_in
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.models.resize import assigned
 
 Values = dict[torch.Tensor, torch.Tensor]
@@ -47,13 +47,9 @@ def probe(model: Model, graph: Graph, values: Values, silenced: Indices | None =
                 mask = torch.zeros(tensor.shape[axis.dim], dtype=torch.bool, device=tensor.device)
                 mask[silenced[axis.tensor][axis.dim]] = True
                 if axis.tensor in layers:
-                    stack.enter_context(
-                        layers[axis.tensor].register_forward_pre_hook(partial(_silence, mask))
-                    )
+                    stack.enter_context(layers[axis.tensor].register_forward_pre_hook(partial(_silence, mask)))
                 else:  # the same in effect, at the price of a copy
-                    values[tensor] = values.get(tensor, tensor).detach() * _along(
-                        mask, tensor.ndim - axis.dim - 1
-                    )
+                    values[tensor] = values.get(tensor, tensor).detach() * _along(mask, tensor.ndim - axis.dim - 1)
         stack.enter_context(assigned(model.module, values))
         inputs = model.inputs(graph.trace.batch)
         stack.enter_context(inference())

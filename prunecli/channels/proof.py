@@ -20,7 +20,7 @@ from prunecli.channels.reindex import Choice, Indices, indices_for, reindex
 from prunecli.channels.trace import run_hollow
 from prunecli.errors import InputError
 from prunecli.models.inputs import tensors_in
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.models.resize import assigned
 
 
@@ -84,19 +84,12 @@ class Prover:
         values = {}
         for tensor in self.graph.trace.tensors.values():
             flat = tensor.detach().reshape(-1)
-            if (
-                tensor.is_floating_point()
-                and flat.numel() > 1
-                and flat[0] == flat[-1]
-                and (flat == flat[0]).all()
-            ):
+            if tensor.is_floating_point() and flat.numel() > 1 and flat[0] == flat[-1] and (flat == flat[0]).all():
                 noise = torch.rand(tensor.shape, generator=generator).to(tensor)
                 if flat.numel() > max(tensor.shape) and not flat[0]:
                     values[tensor] = (noise - 0.5) * (len(tensor) / flat.numel()) ** 0.5
                 elif flat.numel() == max(tensor.shape):
-                    values[tensor] = (
-                        flat[0] * (0.75 + noise / 2) if flat[0].abs() > 1e-3 else 0.05 + noise / 5
-                    )
+                    values[tensor] = flat[0] * (0.75 + noise / 2) if flat[0].abs() > 1e-3 else 0.05 + noise / 5
         return values
 
     def _slimmed(self, indices: Indices, sliced: Mapping[str, torch.Tensor]) -> Values:
@@ -139,9 +132,7 @@ class Prover:
     def _check_finite(self, slimmed: Run) -> Failure | None:
         dense = self._run(self._stirred)
         if not any(output.isfinite().any() for output in dense.outputs):
-            raise InputError(
-                "The model returns NaN or infinity before slimming. Check the checkpoint and --dtype."
-            )
+            raise InputError("The model returns NaN or infinity before slimming. Check the checkpoint and --dtype.")
         pairs = zip(slimmed.outputs, dense.outputs, strict=True)
         is_worse = any(before.isfinite().all() and not after.isfinite().all() for after, before in pairs)
         return Failure("the output is no longer finite", is_numerical=True) if is_worse else None

@@ -28,9 +28,7 @@ def indices_for(graph: Graph, choice: Choice) -> Indices:
     for axis in {
         axis: None for group, kept in choice.items() if len(kept) < len(group.channels) for axis in group.axes
     }:
-        indices.setdefault(axis.tensor, {})[axis.dim] = torch.from_numpy(
-            np.flatnonzero(stays[graph.channels(axis)])
-        )
+        indices.setdefault(axis.tensor, {})[axis.dim] = torch.from_numpy(np.flatnonzero(stays[graph.channels(axis)]))
     return indices
 
 

@@ -18,7 +18,7 @@ from prunecli.checkpoint.table import Checkpoint, Revision
 from prunecli.checkpoint.tensor import Shape, Tensor
 from prunecli.errors import some_of
 from prunecli.models.binding import Binding, module_paths, tensors_of
-from prunecli.models.loader import Model, saved_values
+from prunecli.models.model import Model, saved_values
 from prunecli.models.resize import assign, assigned
 
 
@@ -34,11 +34,7 @@ class Rewritten:
 
 
 def rewrite(
-    checkpoint: Checkpoint,
-    model: Model,
-    graph: Graph,
-    cut: Cut,
-    config_changes: Mapping[str, int],
+    checkpoint: Checkpoint, model: Model, graph: Graph, cut: Cut, config_changes: Mapping[str, int]
 ) -> Rewritten:
     module, tensors = model.module, graph.trace.tensors
     cfg = updated_cfg(graph, checkpoint.cfg, cut.indices) if checkpoint.cfg else None
@@ -82,16 +78,12 @@ def rewrite(
     }
     result, notes = revised(checkpoint, Revision(replacements, pickled, tuple(cfg or ())), config_changes)
     if checkpoint.cfg and cfg is None:
-        notes += (
-            "The checkpoint's `cfg` cannot describe the new widths and was left as it is. Use `prunecli.load`.",
-        )
+        notes += ("The checkpoint's `cfg` cannot describe the new widths and was left as it is. Use `prunecli.load`.",)
     if len(model.copies) > 1 and not model.folder:
         notes += (f"{model.other_copies}, a copy of the weights, was cut to match.",)
     if unfolded:
         names = some_of([model.name_on_disk(name) for name in unfolded])
-        notes += (
-            f"No bias or BatchNorm follows {names}, so the removed channels' constants could not be folded.",
-        )
+        notes += (f"No bias or BatchNorm follows {names}, so the removed channels' constants could not be folded.",)
     groups = {path: changed["groups"] for path, changed in attributes.items() if "groups" in changed}
     return Rewritten(result, shapes, groups, tuple(cfg or ()), notes, values, apply)
 
@@ -122,13 +114,9 @@ def _replacements(
         if key not in copy.keys or not (name in cut.indices or name in shifts):
             continue
         saved = copy.state_dict.tensors[copy.keys[key]]
-        is_ready = (
-            name in ready and str(tensor.dtype) == f"torch.{saved.dtype.name}" and key not in copy.masks
-        )
+        is_ready = name in ready and str(tensor.dtype) == f"torch.{saved.dtype.name}" and key not in copy.masks
         if saved not in replacements:
-            replacements[saved] = from_torch(
-                ready[name] if is_ready else _finished(to_torch(saved), name, cut, shifts)
-            )
+            replacements[saved] = from_torch(ready[name] if is_ready else _finished(to_torch(saved), name, cut, shifts))
         for follower in (copy.state_dict.tensors[other] for other in copy.followers.get(key, ())):
             if follower not in replacements:
                 replacements[follower] = from_torch(_finished(to_torch(follower), name, cut, {}))

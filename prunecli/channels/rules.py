@@ -55,7 +55,5 @@ _TABLE: dict[Rule, str] = {
 RULES = {name: rule for rule, names in _TABLE.items() for name in names.split()}
 
 # A constant added to their first input comes out of these unchanged.
-TRANSPARENT = frozenset(
-    f"{_POOLS} {_RESAMPLERS} alias detach clone contiguous to dropout feature_dropout".split()
-)
+TRANSPARENT = frozenset(f"{_POOLS} {_RESAMPLERS} alias detach clone contiguous to dropout feature_dropout".split())
 DISCRETE = frozenset({"topk", "sort", "nonzero", "argmax", "argmin", "nms", "multinomial", "round"})

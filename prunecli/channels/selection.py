@@ -57,11 +57,7 @@ def _units(groups: Sequence[Group], scores: Mapping[Group, Scores], target: Targ
     for index, group in enumerate(groups):
         members.setdefault(set_of.get(group, id(group)), []).append(index)
     return [
-        _Unit(
-            own,
-            _allowed(groups[own[0]], target.round_to),
-            np.mean([-np.sort(-scores[groups[i]]) for i in own], 0),
-        )
+        _Unit(own, _allowed(groups[own[0]], target.round_to), np.mean([-np.sort(-scores[groups[i]]) for i in own], 0))
         for own in members.values()
     ]
 
@@ -96,9 +92,7 @@ def _after(counts: Counts, steps: Sequence[_Step]) -> Counts:
     return result
 
 
-def _to_count(
-    graph: Graph, groups: Sequence[Group], counts: Counts, steps: list[_Step], target: Target
-) -> Counts:
+def _to_count(graph: Graph, groups: Sequence[Group], counts: Counts, steps: list[_Step], target: Target) -> Counts:
     free = [index for index, group in enumerate(groups) if group not in target.own_shares]
     total = sum(len(groups[index].channels) for index in free)
     wanted = floor(target.share * total + 0.5)
@@ -117,9 +111,7 @@ def _to_count(
     return min([counts, *larger], key=lambda candidate: abs(kept(candidate) - wanted))
 
 
-def _to_budget(
-    graph: Graph, groups: Sequence[Group], counts: Counts, steps: list[_Step], target: Target
-) -> Counts:
+def _to_budget(graph: Graph, groups: Sequence[Group], counts: Counts, steps: list[_Step], target: Target) -> Counts:
     cost = cost_function(graph, groups, target.measure)
     dense = cost(np.array([len(group.channels) for group in groups]))
     if cost(counts) > target.share * dense:
@@ -128,14 +120,10 @@ def _to_budget(
             f"{cost(counts) / dense:.3f} is left. Raise the target, lower --round-to, or try --importance l2."
         )
     # Unrounded, the ranking is exact: no weaker channel may slip in because it is cheaper.
-    return _grow(
-        counts, steps, cost, target.share * dense, fill=target.round_to != 1 and not target.per_layer
-    )
+    return _grow(counts, steps, cost, target.share * dense, fill=target.round_to != 1 and not target.per_layer)
 
 
-def _grow(
-    counts: Counts, steps: list[_Step], cost: Callable[[Counts], float], budget: float, fill: bool
-) -> Counts:
+def _grow(counts: Counts, steps: list[_Step], cost: Callable[[Counts], float], budget: float, fill: bool) -> Counts:
     """Take the best steps while they fit; then, to use up the budget, any later ones that still do."""
     taken = bisect_right(range(1, len(steps) + 1), budget, key=lambda n: cost(_after(counts, steps[:n])))
     counts = _after(counts, steps[:taken])

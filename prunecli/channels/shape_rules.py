@@ -23,9 +23,7 @@ def pointwise(recorder: Recorder, op: Op) -> Dims:
         return op.inputs[0].dims
     inputs = sorted(op.inputs, key=lambda flow: -flow.shape.numel())  # the main operand's labels carry on
     return tuple(
-        recorder.ledger.unify_all(
-            f.dims[axis] for f in inputs if len(f.shape) >= -axis and f.shape[axis] != 1
-        )
+        recorder.ledger.unify_all(f.dims[axis] for f in inputs if len(f.shape) >= -axis and f.shape[axis] != 1)
         if shape[axis] != 1
         else FIXED
         for axis in range(-len(shape), 0)
@@ -49,10 +47,7 @@ def reshape(recorder: Recorder, op: Op) -> Dims:
         dims = tuple(FIXED if size == 1 else next(kept) for size in shape)
     else:
         factors = [
-            f
-            for dim, n in zip(source.dims, source.shape, strict=True)
-            if n != 1
-            for f in dim or [Factor(n, None)]
+            f for dim, n in zip(source.dims, source.shape, strict=True) if n != 1 for f in dim or [Factor(n, None)]
         ]
         inferred = _inferred_axis(op)
         dims = tuple(_take(recorder.ledger, factors, n, 0 < axis == inferred) for axis, n in enumerate(shape))
@@ -132,9 +127,7 @@ def concatenate(recorder: Recorder, op: Op) -> Dims:
 
 
 def stack(recorder: Recorder, op: Op) -> Dims:
-    dims = [
-        recorder.ledger.unify_all(column) for column in zip(*(flow.dims for flow in op.inputs), strict=True)
-    ]
+    dims = [recorder.ledger.unify_all(column) for column in zip(*(flow.dims for flow in op.inputs), strict=True)]
     dims.insert(op.arguments["dim"] % (len(dims) + 1), FIXED)
     return tuple(dims)
 
@@ -172,9 +165,7 @@ def _without(recorder: Recorder, dims: Dims, axes: Iterable[int], drop: bool = F
     """Pin these axes, and leave them fixed or drop them."""
     gone = {axis % max(len(dims), 1) for axis in axes}
     recorder.ledger.pin(*(dim for axis, dim in enumerate(dims) if axis in gone))
-    return tuple(
-        FIXED if axis in gone else dim for axis, dim in enumerate(dims) if not (drop and axis in gone)
-    )
+    return tuple(FIXED if axis in gone else dim for axis, dim in enumerate(dims) if not (drop and axis in gone))
 
 
 def select(recorder: Recorder, op: Op) -> Dims:
@@ -199,9 +190,7 @@ def index(recorder: Recorder, op: Op) -> Dims:
     if not indexed or indexed[-1] - indexed[0] >= len(indexed):
         return unknown(recorder, op)
     # A boolean index covers as many axes as it has.
-    end = indexed[0] + sum(
-        1 if "int" in str(i.dtype) else i.ndim for i in op.arguments["indices"] if i is not None
-    )
+    end = indexed[0] + sum(1 if "int" in str(i.dtype) else i.ndim for i in op.arguments["indices"] if i is not None)
     before, after = dims[: indexed[0]], dims[end:]
     recorder.ledger.pin(*dims[indexed[0] : end], *(dim for flow in op.inputs[1:] for dim in flow.dims))
     return (*before, *[FIXED] * (op.outputs[0].ndim - len(before) - len(after)), *after)
@@ -229,9 +218,7 @@ def reduce(recorder: Recorder, op: Op) -> Dims:
         recorder.ledger.pin(*(dim for axis, dim in enumerate(dims) if axis in gone))
     recorder.ledger.mix(*(dim for axis, dim in enumerate(dims) if axis in gone))
     keeps_axes = op.outputs[0].ndim == len(dims)
-    return tuple(
-        FIXED if axis in gone else dim for axis, dim in enumerate(dims) if keeps_axes or axis not in gone
-    )
+    return tuple(FIXED if axis in gone else dim for axis, dim in enumerate(dims) if keeps_axes or axis not in gone)
 
 
 def softmax(recorder: Recorder, op: Op) -> Dims:
@@ -250,8 +237,6 @@ def pixel_shuffle(recorder: Recorder, op: Op) -> Dims:
     if labels is not None:
         is_shuffle = after < before
         dims[-3] = dim_of(
-            recorder.ledger.tie_rows(labels.reshape(after, -1).T)
-            if is_shuffle
-            else labels.repeat(after // before)
+            recorder.ledger.tie_rows(labels.reshape(after, -1).T) if is_shuffle else labels.repeat(after // before)
         )
     return tuple(dims)

@@ -10,7 +10,7 @@ from prunecli.channels.groups import Graph, Group
 from prunecli.channels.importance import Importance
 from prunecli.channels.labels import Axis
 from prunecli.channels.reindex import survivors
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.reporting.report import Channels, GroupReport, LayerWidth, Report
 
 
@@ -58,19 +58,13 @@ def macs_after(graph: Graph, cut: Cut) -> int:
     return round(cost_function(graph, list(cut.choice), "macs")(counts))
 
 
-def notes_on(
-    graph: Graph, cut: Cut, importance: Importance, keep: float | None, was_default: bool
-) -> tuple[str, ...]:
+def notes_on(graph: Graph, cut: Cut, importance: Importance, keep: float | None, was_default: bool) -> tuple[str, ...]:
     notes = []
     if was_default and importance == "l2":
-        notes.append(
-            "The model has no BatchNorm scales to rank, so channels were ranked by their weights (l2)."
-        )
+        notes.append("The model has no BatchNorm scales that can rank prunable channels, so weights ranked them (l2).")
     if importance == "bn":
         free = [group for group in graph.groups if not group.pinned]
-        ranked, reachable = (
-            _parameters_in(graph, groups) for groups in ([g for g in free if g.roles["bn"]], free)
-        )
+        ranked, reachable = (_parameters_in(graph, groups) for groups in ([g for g in free if g.roles["bn"]], free))
         if ranked < 0.5 * reachable:
             notes.append(
                 f"BatchNorm ranks the channels of only {ranked / reachable:.0%} of the prunable weights. "
@@ -79,9 +73,7 @@ def notes_on(
     prunable = sum(map(len, cut.scores.values()))
     kept = 1 - sum(len(group.channels) - len(own) for group, own in cut.choice.items()) / prunable
     if keep is not None and abs(kept - keep) > max(0.03, 1 / prunable):
-        notes.append(
-            f"{kept:.0%} of the channels were kept, the nearest that the rounding allows; see --round-to."
-        )
+        notes.append(f"{kept:.0%} of the channels were kept, the nearest that the rounding allows; see --round-to.")
     return tuple(notes)
 
 

@@ -16,7 +16,7 @@ from prunecli.channels.labels import FIXED, Axis, dim_of
 from prunecli.channels.rules import DISCRETE, RULES, TRANSPARENT
 from prunecli.models.binding import tensors_of
 from prunecli.models.inputs import Inputs, tensors_in
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.models.resize import assigned
 from prunecli.usercode import blame
 
@@ -54,9 +54,7 @@ def _trace(model: Model, is_hollow: bool, batch: int | None, with_training: bool
         if id(tensor) not in recorder.names:
             tensors[name], recorder.names[id(tensor)] = tensor, name
             sizes = enumerate(tensor.shape)
-            dims = tuple(
-                dim_of(recorder.ledger.fresh(n, Axis(name, i))) if n > 1 else FIXED for i, n in sizes
-            )
+            dims = tuple(dim_of(recorder.ledger.fresh(n, Axis(name, i))) if n > 1 else FIXED for i, n in sizes)
             recorder.weights[id(tensor)] = Flow(tensor.shape, dims)
     scales = _handwritten_scales(module, recorder)
     tracer = _Tracer(recorder)

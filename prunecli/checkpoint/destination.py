@@ -16,10 +16,7 @@ from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError, PruneError
 
 Form = Literal["same", "safetensors", "torch"]
-_FORMS: dict[str, Form] = {
-    ".safetensors": "safetensors",
-    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch"),
-}
+_FORMS: dict[str, Form] = {".safetensors": "safetensors", **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch")}
 _STAGE_PREFIX = ".prunecli-partial-"
 
 
@@ -70,12 +67,8 @@ def check_replaceable(path: Path, checkpoint: Checkpoint, force: bool) -> None:
         target = path.resolve()
         inputs = [checkpoint.path, *(file.path for file in checkpoint.files)]
         if path.exists() and any(map(path.samefile, inputs)):
-            raise InputError(
-                f"The output {path} is the input, which is never changed. Choose another with -o."
-            )
-        places = [source.resolve() for source in inputs] + [
-            checkpoint.path.parent.resolve() / checkpoint.path.name
-        ]
+            raise InputError(f"The output {path} is the input, which is never changed. Choose another with -o.")
+        places = [source.resolve() for source in inputs] + [checkpoint.path.parent.resolve() / checkpoint.path.name]
         inside = (target, path.parent.resolve() / path.name)
         if any(place.is_relative_to(target) for place in places) or any(
             candidate.is_relative_to(places[0]) for candidate in inside
@@ -86,9 +79,7 @@ def check_replaceable(path: Path, checkpoint: Checkpoint, force: bool) -> None:
     if not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir())):
         return
     if path.is_dir():
-        is_checkpoint = (path / "model_index.json").exists() or any(
-            holds_weights(p.name) for p in path.iterdir()
-        )
+        is_checkpoint = (path / "model_index.json").exists() or any(holds_weights(p.name) for p in path.iterdir())
         if not is_checkpoint or Path.cwd().is_relative_to(path.resolve()):
             raise InputError(f"{path} is a folder with other things in it. Choose a new folder with -o.")
     elif path.exists() and not path.is_file():

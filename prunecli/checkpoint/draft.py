@@ -114,9 +114,7 @@ def start_draft(
     carried = {source: target for layout in layouts for source, target in layout.placed.items()}
     targets = {name: Tensor(carried[t.storage], *t[1:]) for name, t in checkpoint.named_tensors()}
     left_out = [str(other.relative_to(checkpoint.path)) for other in checkpoint.left_out]
-    notes = (
-        (f"Not copied, being links or weights in other formats: {some_of(left_out)}.",) if left_out else ()
-    )
+    notes = (f"Not copied, being links or weights in other formats: {some_of(left_out)}.",) if left_out else ()
     return Draft(targets, finish, carried, paths, notes)
 
 
@@ -128,9 +126,7 @@ def _converted(checkpoint: Checkpoint, handle: BinaryIO, form: Form, room: int, 
     if form == "safetensors":
         targets, layout = safetensors_file.lay_out_new(tensors, {}, handle, room)
     else:
-        keys = {
-            storage: str(i) for i, storage in enumerate(dict.fromkeys(t.storage for t in tensors.values()))
-        }
+        keys = {storage: str(i) for i, storage in enumerate(dict.fromkeys(t.storage for t in tensors.values()))}
         nodes = {key: tensor_node(tensor, keys[tensor.storage]) for key, tensor in tensors.items()}
         storages = {key: storage for storage, key in keys.items()}
         layout = torch_zip.lay_out_new(state_dict_node(nodes), storages, handle)

@@ -72,9 +72,7 @@ _ALL = (
 )
 BY_NAME = {dtype.name: dtype for dtype in _ALL}
 BY_SAFETENSORS_CODE = {dtype.safetensors_code: dtype for dtype in _ALL if dtype.safetensors_code}
-BY_TORCH_STORAGE = {dtype.torch_storage: dtype for dtype in _ALL if dtype.torch_storage} | {
-    "UntypedStorage": UINT8
-}
+BY_TORCH_STORAGE = {dtype.torch_storage: dtype for dtype in _ALL if dtype.torch_storage} | {"UntypedStorage": UINT8}
 
 
 def magnitudes(bits: Array, dtype: DType) -> Array:

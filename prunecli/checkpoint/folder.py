@@ -59,8 +59,7 @@ def read_folder(source: str, folder: Path, resources: ExitStack) -> Checkpoint:
         place = path.relative_to(folder).as_posix()
         found = files[path].state_dicts if path in files else (_join(sets[path], files),)
         state_dicts += [
-            replace(state_dict, place=f"{place}.{state_dict.place}".rstrip("."), config=config)
-            for state_dict in found
+            replace(state_dict, place=f"{place}.{state_dict.place}".rstrip("."), config=config) for state_dict in found
         ]
     return Checkpoint(
         source,
@@ -82,9 +81,7 @@ def _list_files(folder: Path) -> tuple[list[Path], list[Path]]:
         folders[:] = [path.name for path in visible if path.name not in FOREIGN_FOLDERS]
         for path in (Path(parent, name) for name in sorted(names) if not name.startswith("._")):
             is_foreign = path.name.removesuffix(".index.json").endswith(FOREIGN_SUFFIXES)
-            (paths if holds_weights(path.name) or (path.is_file() and not is_foreign) else left_out).append(
-                path
-            )
+            (paths if holds_weights(path.name) or (path.is_file() and not is_foreign) else left_out).append(path)
         if len(paths) + len(left_out) > _MAX_FILES:
             raise InputError(f"{folder} holds more than {_MAX_FILES:,} files. Name the model's own folder.")
     return paths, left_out

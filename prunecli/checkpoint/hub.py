@@ -38,9 +38,7 @@ def download(reference: str, quiet: bool) -> Path:
             if any(holds_weights(path.name) for path in folder.rglob("*")):
                 break
     except errors.HFValidationError as error:
-        raise InputError(
-            f"'{reference}' is not of the form hf://org/name or hf://org/name@revision."
-        ) from error
+        raise InputError(f"'{reference}' is not of the form hf://org/name or hf://org/name@revision.") from error
     except errors.RevisionNotFoundError as error:
         raise InputError(f"{repository} has no revision '{revision}'. Check the part after the @.") from error
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
@@ -49,7 +47,5 @@ def download(reference: str, quiet: bool) -> Path:
             raise InputError(
                 f"{reference} does not exist or is not open to you. Check its name, or run `hf auth login`."
             ) from error
-        raise PruneError(
-            f"Cannot download {reference}, and it is not in the cache. Check the connection."
-        ) from error
+        raise PruneError(f"Cannot download {reference}, and it is not in the cache. Check the connection.") from error
     return folder

@@ -70,9 +70,7 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
 def from_torch(tensor: torch.Tensor) -> Tensor:
     """A lazy tensor over the same memory, if that is contiguous and on the CPU."""
     raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return contiguous(
-        in_memory(raw), dtypes.BY_NAME[str(tensor.dtype).removeprefix("torch.")], tuple(tensor.shape)
-    )
+    return contiguous(in_memory(raw), dtypes.BY_NAME[str(tensor.dtype).removeprefix("torch.")], tuple(tensor.shape))
 
 
 def _fields(value: Any) -> Mapping[str, Any]:

@@ -49,14 +49,11 @@ def loads(text: str | None, source: str) -> Manifest | None:
         return None
     match document:
         case {"version": int(version)} if version > VERSION:
-            raise InputError(
-                f"{source} was written by a newer prunecli (manifest {version}). Upgrade prunecli."
-            )
+            raise InputError(f"{source} was written by a newer prunecli (manifest {version}). Upgrade prunecli.")
         case {"version": 1, "tensors": dict(entries), "spec": dict(spec)}:
             tensors = {name: pruned for name, entry in entries.items() if (pruned := _pruned(entry))}
             model, slimmed, groups = (
-                value if type(value := document.get(key)) is dict else {}
-                for key in ("model", "slimmed", "groups")
+                value if type(value := document.get(key)) is dict else {} for key in ("model", "slimmed", "groups")
             )
             groups = {path: count for path, count in groups.items() if type(count) is int}
             return Manifest(tensors, document.get("removed_kept") is True, spec, model, slimmed, groups)

@@ -37,9 +37,7 @@ def flatten_module(root: Any, place: str, reader: ObjectReader) -> StateDict:
         fields = reader.fields(module)
         prefix = f"{path}." if path else ""
         if len(path) > MAX_NAME_LENGTH or len(found) + len(modules) + len(pending) > MAX_ENTRIES:
-            raise InputError(
-                f"its modules exceed {MAX_ENTRIES:,} entries or {MAX_NAME_LENGTH} characters a name"
-            )
+            raise InputError(f"its modules exceed {MAX_ENTRIES:,} entries or {MAX_NAME_LENGTH} characters a name")
         modules[path] = module_info(module, fields, reader.classes(module))
         if "_modules" in fields:
             own = {**reader.fields(fields.get("_parameters")), **reader.fields(fields.get("_buffers"))}

@@ -55,12 +55,7 @@ _NUMBERS = {
     pickle.BININT[0]: struct.Struct("<i"),
     pickle.BINFLOAT[0]: struct.Struct(">d"),
 }
-_CONSTANTS = {
-    pickle.NONE[0]: None,
-    pickle.NEWTRUE[0]: True,
-    pickle.NEWFALSE[0]: False,
-    pickle.EMPTY_TUPLE[0]: (),
-}
+_CONSTANTS = {pickle.NONE[0]: None, pickle.NEWTRUE[0]: True, pickle.NEWFALSE[0]: False, pickle.EMPTY_TUPLE[0]: ()}
 # Opcodes that make a Node of this many operands.
 _MAKERS = {
     **dict.fromkeys(pickle.EMPTY_DICT + pickle.EMPTY_SET, 0),
@@ -146,8 +141,7 @@ def _interpret(data: bytes | mmap.mmap, at: int) -> tuple[Any, int]:
             before, at = at, _rare_opcode(_OPCODES[code], data, at, stack, marks)
             budget -= 220 + 4 * (at - before)
     raise InputError(
-        f"its pickle holds too many objects (the limit is {MEMORY_LIMIT >> 20} MB of them). "
-        "Save the state dict alone"
+        f"its pickle holds too many objects (the limit is {MEMORY_LIMIT >> 20} MB of them). Save the state dict alone"
     )
 
 

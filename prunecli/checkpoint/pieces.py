@@ -15,10 +15,7 @@ _TASK_BYTES = 4 << 20
 
 
 def piece_tasks(
-    tensor: Tensor,
-    work: Callable[[Box], T],
-    steps: Sequence[int] | None = None,
-    piece_bytes: int = PIECE_BYTES,
+    tensor: Tensor, work: Callable[[Box], T], steps: Sequence[int] | None = None, piece_bytes: int = PIECE_BYTES
 ) -> list[Task[list[T]]]:
     """Tasks that call `work` on every piece of a tensor, whose axes must be in memory order."""
     whole = tensor.whole

@@ -26,18 +26,14 @@ def revised(
         }
         return replace(state_dict, tensors=tensors)
 
-    texts = {
-        path: _resized_index(path, checkpoint, revision) for path in checkpoint.side_files if is_index(path)
-    }
+    texts = {path: _resized_index(path, checkpoint, revision) for path in checkpoint.side_files if is_index(path)}
     if config_changes and checkpoint.path:
         config = {**checkpoint.state_dicts[0].config, **config_changes}
         texts[checkpoint.path / "config.json"] = json.dumps(config, indent=2) + "\n"
     result = replace(
         checkpoint,
         state_dicts=tuple(map(with_new_tensors, checkpoint.state_dicts)),
-        files=tuple(
-            replace(file, lay_out=new) for file, (new, _) in zip(checkpoint.files, results, strict=True)
-        ),
+        files=tuple(replace(file, lay_out=new) for file, (new, _) in zip(checkpoint.files, results, strict=True)),
         side_files=tuple(path for path in checkpoint.side_files if path not in optimizers),
         side_texts=texts,
     )
@@ -48,13 +44,7 @@ def revised(
 def _resized_index(path: Path, checkpoint: Checkpoint, revision: Revision) -> str:
     index = json.loads(path.read_bytes())
     shards = {path.parent / name for name in index["weight_map"].values()}
-    own = {
-        t
-        for file in checkpoint.files
-        if file.path in shards
-        for d in file.state_dicts
-        for t in d.tensors.values()
-    }
+    own = {t for file in checkpoint.files if file.path in shards for d in file.state_dicts for t in d.tensors.values()}
     changes = [(old, new) for old, new in revision.tensors.items() if old in own]
     totals = index.get("metadata")
     for key, measure in (("total_size", "nbytes"), ("total_parameters", "numel")):

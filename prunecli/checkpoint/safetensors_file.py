@@ -79,9 +79,7 @@ def read(path: Path, file: File) -> WeightsFile:
     state_dicts = (StateDict("", tensors, others),) if records else ()
 
     def revise(revision: Revision) -> tuple[LayOut, bool]:
-        new = {
-            name: revision.tensors[tensor] for name, tensor in tensors.items() if tensor in revision.tensors
-        }
+        new = {name: revision.tensors[tensor] for name, tensor in tensors.items() if tensor in revision.tensors}
         kept = {
             name: Record(record.code, new[name].shape, new[name].storage) if name in new else record
             for name, record in records.items()
@@ -93,9 +91,7 @@ def read(path: Path, file: File) -> WeightsFile:
     return WeightsFile(path, "safetensors", state_dicts, (), False, saved_manifest, unchanged, revise)
 
 
-def lay_out(
-    records: Mapping[str, Record], metadata: Mapping[str, str], handle: BinaryIO, manifest_room: int
-) -> Layout:
+def lay_out(records: Mapping[str, Record], metadata: Mapping[str, str], handle: BinaryIO, manifest_room: int) -> Layout:
     entries, position = {}, 0
     for name, record in records.items():
         offsets = [position, position := position + record.storage.size]
@@ -140,7 +136,5 @@ def lay_out_new(
         stand_in = Storage(tensor.storage.medium, 0, tensor.nbytes)
         records[name] = Record(tensor.dtype.safetensors_code, tensor.shape, stand_in)
     layout = lay_out(records, metadata, handle, manifest_room)
-    placed = {
-        name: record._replace(storage=layout.placed[record.storage]) for name, record in records.items()
-    }
+    placed = {name: record._replace(storage=layout.placed[record.storage]) for name, record in records.items()}
     return tensors_of(placed), Layout({}, layout.finish)

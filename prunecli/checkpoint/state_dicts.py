@@ -22,9 +22,7 @@ _TRAINING_STATE = re.compile(
     r"|moments|grad(ient)?s|masks|fisher",
     re.IGNORECASE,
 )
-_MODEL_PLACES = re.compile(
-    r"(\w*_)?(state_?dict|model|net(work)?|ema|weights|params|module)(_ema)?", re.IGNORECASE
-)
+_MODEL_PLACES = re.compile(r"(\w*_)?(state_?dict|model|net(work)?|ema|weights|params|module)(_ema)?", re.IGNORECASE)
 
 
 def is_training_state(name: str) -> bool:
@@ -195,7 +193,5 @@ def _named(place: str, shadow: list[Tensor], contents: Contents) -> StateDict | 
             aliases[str(index)] = key
         else:
             tensors = {str(index): tensor for index, tensor in enumerate(shadow)}
-            return (
-                replace(model, place=place, tensors=tensors, others={}, aliases=aliases) if shadow else None
-            )
+            return replace(model, place=place, tensors=tensors, others={}, aliases=aliases) if shadow else None
     return None

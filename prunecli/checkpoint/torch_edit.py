@@ -28,9 +28,7 @@ def revise(
     new_keys = {tensor.storage: next(free_keys) for tensor in revision.tensors.values()}
     # Read every tensor before changing any: a parameter's node wraps its data's.
     nodes = {node: tensor_of(node, find_storage) for node in walk(root) if type(node) is Node}
-    replaced = {
-        old.shape for old, new in revision.tensors.items() if old.shape != new.shape or revision.is_trained
-    }
+    replaced = {old.shape for old, new in revision.tensors.items() if old.shape != new.shape or revision.is_trained}
 
     def is_stale(value: Any) -> bool:
         """Vectors of one length occur in any network, so matrices decide where there are any."""
@@ -40,9 +38,7 @@ def revise(
 
     optimizers = [node for node in nodes if _get(node, "param_groups") is not None]
     inner = {id(part) for optimizer in optimizers for part in walk(optimizer) if part is not optimizer}
-    dropped = [
-        _drop_training_state(node, is_stale) for node in nodes if id(node) not in inner or node in optimizers
-    ]
+    dropped = [_drop_training_state(node, is_stale) for node in nodes if id(node) not in inner or node in optimizers]
     for node, tensor in nodes.items():
         if isinstance(tensor, Tensor) and tensor in revision.tensors:
             _point_at(node, revision.tensors[tensor], new_keys[revision.tensors[tensor].storage])
@@ -51,9 +47,7 @@ def revise(
     if revision.cfg and saved_cfg(root):
         _update(root, {"cfg": type(_get(root, "cfg"))(revision.cfg)})
     fresh = {key: storage for storage, key in new_keys.items()}
-    return {key: fresh.get(key) or find_storage(saved) for key, saved in storage_ids(root).items()}, any(
-        dropped
-    )
+    return {key: fresh.get(key) or find_storage(saved) for key, saved in storage_ids(root).items()}, any(dropped)
 
 
 def _get(mapping: Any, wanted: str) -> Any:
@@ -82,9 +76,7 @@ def _drop_training_state(node: Node, is_stale: Callable[[Any], bool]) -> bool:
 def _fresh_pairs(node: Node, is_stale: Callable[[Any], bool]) -> Iterator[Any]:
     for key, value in zip(node.pairs[::2], node.pairs[1::2], strict=True):
         is_bookkeeping = type(key) is str and any(map(is_training_state, key.split(".")))
-        has_optimizer = is_bookkeeping and any(
-            _get(inner, "param_groups") is not None for inner in walk(value)
-        )
+        has_optimizer = is_bookkeeping and any(_get(inner, "param_groups") is not None for inner in walk(value))
         if not is_bookkeeping or has_optimizer or not is_stale(value):
             yield from (key, value)
 

@@ -22,9 +22,7 @@ def read(path: Path, file: File) -> WeightsFile:
     position = 0
     for _ in range(3):  # the magic number, a version, and a description of the machine
         machine, position = pickles.parse(data, position, min(4096, file.size))
-    if any(
-        type(key) is str and key == "little_endian" and not flag for key, flag in pickles.pairs_of(machine)
-    ):
+    if any(type(key) is str and key == "little_endian" and not flag for key, flag in pickles.pairs_of(machine)):
         raise InputError("it is big-endian. Load and save it with torch on this machine first")
     preamble = data[:position]
     root, position = pickles.parse(data, position, file.size)
@@ -81,6 +79,4 @@ def _lay_out(runs: list[Storage], handle: BinaryIO, manifest_room: int) -> Layou
         if text:
             file.write(end, _MANIFEST_MARK + text.encode())
 
-    return Layout(
-        {run: Storage(file, start, run.size) for run, start in zip(runs, starts, strict=True)}, finish
-    )
+    return Layout({run: Storage(file, start, run.size) for run, start in zip(runs, starts, strict=True)}, finish)

@@ -67,7 +67,5 @@ def _ending(count: int, start: int, size: int) -> bytes:
     return (
         struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _VERSION, _VERSION, 0, 0, count, count, size, start)
         + struct.pack("<4sIQI", b"PK\x06\x07", 0, start + size, 1)
-        + struct.pack(
-            "<4s4H2IH", b"PK\x05\x06", 0, 0, short_count, short_count, size, min(start, _OVERFLOW), 0
-        )
+        + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, short_count, short_count, size, min(start, _OVERFLOW), 0)
     )

@@ -1,67 +1,68 @@
 """The flags that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-
-def option(*names: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
-
-
+Command = Callable[..., int]
 CHECKPOINT_HELP = "A torch.save or safetensors file, a model folder, or hf://org/name."
-Checkpoint = Annotated[
-    str | None, typer.Argument(metavar="CHECKPOINT", help=CHECKPOINT_HELP, show_default=False)
-]
-Config = Annotated[
-    str | None, option("-c", "--config", metavar="FILE", help="The spec. Default: ./prunecli.yaml.")
-]
-NoConfig = Annotated[bool, option("--no-config", help="Ignore ./prunecli.yaml.")]
-Json = Annotated[bool, option("--json", help="Print the report as one JSON object.")]
-Quiet = Annotated[bool, option("-q", "--quiet", help="Print only errors and failed checks.")]
-Verbose = Annotated[bool, option("-v", "--verbose", help="List every tensor, and show tracebacks.")]
-Key = Annotated[str | None, option("--key", metavar="KEY", help="Which state dict to use. Default: all.")]
-Seed = Annotated[int | None, option("--seed", metavar="N", help="Seed for anything random. Default: 0.")]
-
-Output = Annotated[
-    str | None,
-    option("-o", "--output", metavar="PATH", help="Where to write; a suffix of another format converts."),
-]
-Force = Annotated[bool, option("--force", help="Replace an existing output.")]
-DryRun = Annotated[bool, option("--dry-run", help="Print the report and write nothing.")]
-
-_GLOB_HELP = "a glob on tensor or module names, or type:Linear. Repeatable."
-Include = Annotated[list[str] | None, option("--include", metavar="GLOB", help=f"Only these: {_GLOB_HELP}")]
-Exclude = Annotated[list[str] | None, option("--exclude", metavar="GLOB", help=f"Not these: {_GLOB_HELP}")]
-
-Model = Annotated[
-    str | None, option("--model", metavar="MODEL", help="timm:NAME, torchvision:NAME, cfg, or file.py:Class.")
-]
-ModelArg = Annotated[
-    list[str] | None,
-    option("--model-arg", metavar="KEY=VALUE", help="An argument for the model. Repeatable."),
-]
-InputShape = Annotated[
-    list[str] | None,
-    option(
-        "--input-shape", metavar="SIZES", help="With the batch, as 1,3,224,224. Repeat for several inputs."
-    ),
-]
-TrustPickle = Annotated[
-    bool | None, option("--trust-pickle", help="Open a pickled module, which runs its code.")
-]
-Device = Annotated[str | None, option("--device", metavar="DEVICE", help="cpu, cuda, mps or auto.")]
-Dtype = Annotated[
-    str | None, option("--dtype", metavar="TYPE", help="To compute in; the output keeps its types.")
-]
-
 DATA_HELP = "An image folder, .npz, .safetensors, .txt, .jsonl, or file.py:function."
-Val = Annotated[str | None, option("--val", metavar="DATA", help=f"Data to score on. {DATA_HELP}")]
-Classes = Annotated[str | None, option("--classes", metavar="FILE", help="The class names in output order.")]
-SeqLen = Annotated[
-    int | None, option("--seq-len", metavar="N", help="Tokens in a window of text. Default: 512.")
-]
-BatchSize = Annotated[int | None, option("-b", "--batch-size", metavar="N", help="Samples in a batch.")]
-Metric = Annotated[
-    str | None, option("--metric", metavar="CODE", help="Your own score, as file.py:function.")
-]
+_GLOB_HELP = "a glob on tensor or module names, or type:Linear. Repeatable."
+Checkpoint = Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=CHECKPOINT_HELP, show_default=False)]
+
+
+def flag(name: str, kind: Any, metavar: str | None, help: str, short: str = "") -> inspect.Parameter:
+    """A flag that is None unless given, so that the spec's value stands. It becomes the keyword `name`."""
+    spellings = [*filter(None, [short]), "--" + name.replace("_", "-")]
+    option = typer.Option(*spellings, help=help, metavar=metavar, show_default=False)
+    annotation: Any = Annotated[kind | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_flags(*flags: inspect.Parameter) -> Callable[[Command], Command]:
+    """Show Typer these flags in the place of a command's `**flags`."""
+
+    def decorate(command: Command) -> Command:
+        parameters = [next(iter(inspect.signature(command).parameters.values())), *flags]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+WRITING = (
+    flag("output", str, "PATH", "Where to write; a suffix of another format converts.", "-o"),
+    flag("force", bool, None, "Replace an existing output."),
+    flag("dry_run", bool, None, "Print the report and write nothing."),
+)
+LAYERS = (
+    flag("include", list[str], "GLOB", f"Only these: {_GLOB_HELP}"),
+    flag("exclude", list[str], "GLOB", f"Not these: {_GLOB_HELP}"),
+)
+MODEL = (
+    flag("model", str, "MODEL", "timm:NAME, torchvision:NAME, cfg, or file.py:Class."),
+    flag("model_arg", list[str], "KEY=VALUE", "An argument for the model. Repeatable."),
+    flag("input_shape", list[str], "SIZES", "With the batch, as 1,3,224,224. Repeat for several inputs."),
+    flag("trust_pickle", bool, None, "Open a pickled module, which runs its code."),
+    flag("device", str, "DEVICE", "cpu, cuda, mps or auto."),
+    flag("dtype", str, "TYPE", "To compute in; the output keeps its types."),
+)
+DATA = (
+    flag("val", str, "DATA", f"Data to score on. {DATA_HELP}"),
+    flag("classes", str, "FILE", "The class names in output order."),
+    flag("seq_len", int, "N", "Tokens in a window of text. Default: 512."),
+    flag("batch_size", int, "N", "Samples in a batch.", "-b"),
+    flag("metric", str, "CODE", "Your own score, as file.py:function."),
+)
+COMMON = (
+    flag("key", str, "KEY", "Which state dict of a training checkpoint to use."),
+    flag("seed", int, "N", "Seed for anything random. Default: 0."),
+    flag("config", str, "FILE", "The spec. Default: ./prunecli.yaml.", "-c"),
+    flag("no_config", bool, None, "Ignore ./prunecli.yaml."),
+    flag("json", bool, None, "Print the report as one JSON object."),
+    flag("quiet", bool, None, "Print only errors and failed checks.", "-q"),
+    flag("verbose", bool, None, "List every tensor, and show tracebacks.", "-v"),
+)

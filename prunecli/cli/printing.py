@@ -14,15 +14,11 @@ from prunecli.errors import InputError, exit_code_of, message_of, printable
 if TYPE_CHECKING:
     from prunecli.reporting.report import Report
 
-_NOT_KEYWORDS = ("checkpoint", "checkpoints", "json", "verbose")
-
 
 def run_job(command: str, checkpoints: Sequence[str | None], flags: Mapping[str, Any]) -> int:
     """Try every checkpoint; the highest exit code counts."""
-    keywords = {name: value for name, value in flags.items() if name not in _NOT_KEYWORDS}
-    if (
-        command == "finetune" and os.environ.get("RANK", "0") != "0"
-    ):  # under torchrun, the first process reports
+    keywords = {name: value for name, value in flags.items() if value is not None and name not in ("json", "verbose")}
+    if command == "finetune" and os.environ.get("RANK", "0") != "0":  # under torchrun, the first process reports
         return _attempt(command, checkpoints[0], keywords, flags["verbose"]).exit_code
     reports: list[Report] = []
     for checkpoint in checkpoints:
@@ -42,11 +38,7 @@ def print_usage_error(message: str, arguments: Sequence[str]) -> None:
     message = f"{message} See `{f'prunecli {command}'.strip()} --help`."
     _print_error(message)
     if "--json" in arguments:
-        _print(
-            json.dumps(
-                prunecli.Report(command, None, error=message, error_code=InputError.exit_code).to_dict()
-            )
-        )
+        _print(json.dumps(prunecli.Report(command, None, error=message, error_code=InputError.exit_code).to_dict()))
 
 
 def _attempt(command: str, checkpoint: str | None, keywords: Mapping[str, Any], verbose: bool) -> "Report":

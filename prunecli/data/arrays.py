@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from prunecli.data.source import Data, Indices, batch_size_for
 from prunecli.errors import InputError, some_of
 from prunecli.models.inputs import takes_tokens
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 
 
 def read_arrays(path: Path, model: Model) -> Data:
@@ -20,9 +20,7 @@ def read_arrays(path: Path, model: Model) -> Data:
     if not x.ndim or not len(x):
         raise InputError(f"{path} has no samples. Save `x` with one row for each.")
     if y is not None and y.shape[:1] != x.shape[:1]:
-        raise InputError(
-            f"{path} has x of shape {list(x.shape)} but y of {list(y.shape)}. Give each sample a y."
-        )
+        raise InputError(f"{path} has x of shape {list(x.shape)} but y of {list(y.shape)}. Give each sample a y.")
     for name, array in arrays.items():
         if array.is_floating_point() and array.numel() and not torch.stack(array.aminmax()).isfinite().all():
             row = int((~array.isfinite()).reshape(len(array), -1).any(1).nonzero()[0])
@@ -60,7 +58,5 @@ def _load(path: Path) -> dict[str, torch.Tensor]:
     except (ValueError, TypeError, EOFError, OSError, zipfile.BadZipFile, SafetensorError) as error:
         raise InputError(f"Cannot read {path} as arrays of numbers ({error}). Save it again.") from error
     if "x" not in names:
-        raise InputError(
-            f"{path} has {some_of(names) or 'nothing'} but no `x`. Name the inputs x and the labels y."
-        )
+        raise InputError(f"{path} has {some_of(names) or 'nothing'} but no `x`. Name the inputs x and the labels y.")
     return {name: arrays[name] for name in ("x", "y") if name in arrays}

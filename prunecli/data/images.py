@@ -16,7 +16,7 @@ from PIL import Image
 from prunecli.data.preprocessing import Preprocessing, preprocessing_for
 from prunecli.data.source import Data, Indices, batch_size_for
 from prunecli.errors import InputError, printable, some_of, suggestion
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.spec import DataSpec
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
@@ -27,18 +27,14 @@ _THREADS = 8
 
 
 def class_folders(folder: Path) -> list[str]:
-    return sorted(
-        entry.name for entry in os.scandir(folder) if entry.is_dir() and not entry.name.startswith(".")
-    )
+    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and not entry.name.startswith("."))
 
 
 def read_images(folder: Path, model: Model, settings: DataSpec, fallback_classes: Sequence[str]) -> Data:
     """`fallback_classes` are the training set's, for a validation set that may lack some."""
     folders = class_folders(folder)
     label_of, guessed = _labels(folder, folders, model, settings, fallback_classes)
-    names = [
-        np.array([os.fsencode(name) for name in _image_names(folder, sub)], "S") for sub in folders or [""]
-    ]
+    names = [np.array([os.fsencode(name) for name in _image_names(folder, sub)], "S") for sub in folders or [""]]
     files = np.concatenate(names)
     if not len(files):
         raise InputError(f"{folder} holds no images. Give a folder of them, or of one folder for each class.")
@@ -61,9 +57,7 @@ def read_images(folder: Path, model: Model, settings: DataSpec, fallback_classes
                 if seed is None:
                     raise _unreadable([path_of(candidate)]) from error
                 # In training, one bad file must not cost the run: the next image stands in.
-                if (note := f"Skipped the unreadable image {path_of(candidate)}.") not in notes and len(
-                    notes
-                ) < 20:
+                if (note := f"Skipped the unreadable image {path_of(candidate)}.") not in notes and len(notes) < 20:
                     notes.append(note)
                     print(printable(note), file=sys.stderr)
         raise _unreadable([path_of(index)])
@@ -71,13 +65,9 @@ def read_images(folder: Path, model: Model, settings: DataSpec, fallback_classes
     def fetch(indices: Indices, seed: int | None) -> tuple[torch.Tensor, torch.Tensor | None]:
         # Pillow releases the GIL while it decodes and resizes, which only large images spend their time on.
         with ThreadPoolExecutor(min(torch.get_num_threads(), _THREADS)) as pool:
-            pixels, used = zip(
-                *(pool.map if min(steps.size) > 64 else map)(partial(load, seed), indices), strict=True
-            )
+            pixels, used = zip(*(pool.map if min(steps.size) > 64 else map)(partial(load, seed), indices), strict=True)
         batch = torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2).contiguous().float()
-        return batch.sub_(255 * mean).div_(255 * std), None if labels is None else torch.from_numpy(
-            labels[list(used)]
-        )
+        return batch.sub_(255 * mean).div_(255 * std), None if labels is None else torch.from_numpy(labels[list(used)])
 
     checked = range(0, len(files), ceil(len(files) / _MAX_CHECKED))
     if broken := [path for path in map(path_of, checked) if not _has_header(path)]:
@@ -97,9 +87,7 @@ def _image_names(folder: Path, subfolder: str) -> Iterator[str]:
     for parent, folders, names in os.walk(folder / subfolder):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         inside = os.path.relpath(parent, folder)
-        yield from (
-            f"{inside}/{n}" for n in sorted(names) if n.lower().endswith(_SUFFIXES) and not n.startswith(".")
-        )
+        yield from (f"{inside}/{n}" for n in sorted(names) if n.lower().endswith(_SUFFIXES) and not n.startswith("."))
 
 
 def _labels(
@@ -114,14 +102,10 @@ def _labels(
         return {name: label for label, name in enumerate(classes)}, classes if folders else ()
     lines = _class_list(settings.classes)
     # A line may describe its class after the name, as in "n01440764 tench".
-    label_of = {line.split()[0]: i for i, line in enumerate(lines)} | {
-        line: i for i, line in enumerate(lines)
-    }
+    label_of = {line.split()[0]: i for i, line in enumerate(lines)} | {line: i for i, line in enumerate(lines)}
     for name in folders:
         if name not in label_of:
-            raise InputError(
-                f"--classes does not list '{name}', a folder of {folder}.{suggestion(name, lines)}"
-            )
+            raise InputError(f"--classes does not list '{name}', a folder of {folder}.{suggestion(name, lines)}")
         if lines.count(name) > 1:
             raise InputError(f"--classes lists '{name}' more than once. Give each class its own name.")
     return label_of, ()
@@ -132,9 +116,7 @@ def _class_list(given: str | Sequence[str]) -> list[str]:
         try:
             given = Path(given).read_text(encoding="utf-8-sig").splitlines()
         except (OSError, UnicodeDecodeError) as error:
-            raise InputError(
-                f"Cannot read --classes {given} ({error}). Give a UTF-8 file, a class a line."
-            ) from error
+            raise InputError(f"Cannot read --classes {given} ({error}). Give a UTF-8 file, a class a line.") from error
     return [name.strip() for name in (given.split(",") if isinstance(given, str) else given) if name.strip()]
 
 
@@ -155,9 +137,7 @@ def _decode(path: Path, steps: Preprocessing, generator: np.random.Generator | N
     height, width = steps.size
     resample, mode = Image.Resampling[steps.interpolation.upper()], "RGB" if steps.channels == 3 else "L"
     with Image.open(path) as file:
-        if (
-            generator is not None
-        ):  # a large JPEG decodes several times faster at the scale that the crop needs
+        if generator is not None:  # a large JPEG decodes several times faster at the scale that the crop needs
             file.draft(mode, (ceil(width / sqrt(_SMALLEST_CROP)), ceil(height / sqrt(_SMALLEST_CROP))))
         image = file.convert(mode)
     if generator is not None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from prunecli.errors import InputError
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.models.reference import require_package
 from prunecli.spec import DataSpec
 from prunecli.usercode import blame
@@ -81,10 +81,7 @@ def _hugging_face(folder: Path | None) -> dict[str, Any]:
     if folder is None or not (folder / "preprocessor_config.json").is_file():
         return {}
     config = json.loads((folder / "preprocessor_config.json").read_bytes())
-    known: dict[str, Any] = {
-        "interpolation": _PIL_FILTERS.get(config.get("resample"), "bilinear"),
-        "rounds_down": True,
-    }
+    known: dict[str, Any] = {"interpolation": _PIL_FILTERS.get(config.get("resample"), "bilinear"), "rounds_down": True}
     if config.get("do_normalize", True):
         known |= {key: config[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in config}
     size = config.get("size", 224)

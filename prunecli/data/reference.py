@@ -13,7 +13,7 @@ from prunecli.data.source import Data, Indices, batch_size_for, derive_seed, see
 from prunecli.data.text import read_text
 from prunecli.errors import InputError
 from prunecli.models.inputs import tensors_in
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.models.reference import require_package
 from prunecli.spec import DataSpec
 from prunecli.usercode import blame, is_code_reference, load_code
@@ -52,11 +52,7 @@ def _from_code(given: Any, name: str, settings: DataSpec) -> Data:
         is_loader = isinstance(source, DataLoader)
         if not is_loader and not (hasattr(source, "__getitem__") and isinstance(source, Sized)):
             raise InputError(f"{name} gave {type(source).__name__}. It must give a Dataset or a DataLoader.")
-        is_stream = (
-            is_loader
-            and isinstance(source.dataset, IterableDataset)
-            and not isinstance(source.dataset, Sized)
-        )
+        is_stream = is_loader and isinstance(source.dataset, IterableDataset) and not isinstance(source.dataset, Sized)
         count = sum(1 for _ in source) if is_stream else len(source)
         if not count:
             raise InputError(f"{name} has no samples. Check what it returns.")

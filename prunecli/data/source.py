@@ -71,9 +71,7 @@ class Order:
         fetcher = _Fetcher(data.fetch)
         parts: Iterator[tuple[Any, int]] = map(fetcher.__getitem__, requests())
         if self.workers:
-            parts = iter(
-                DataLoader(fetcher, None, sampler=requests(), num_workers=self.workers, collate_fn=_as_is)
-            )
+            parts = iter(DataLoader(fetcher, None, sampler=requests(), num_workers=self.workers, collate_fn=_as_is))
         while step := list(islice(parts, chunks)):
             yield [Part(batch, count * self.processes / size) for batch, count in step]
 

@@ -17,7 +17,7 @@ from prunecli.checkpoint.media import File
 from prunecli.data.source import Data, Indices
 from prunecli.errors import InputError
 from prunecli.models import huggingface
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.spec import DataSpec
 
 _CHUNK_CHARACTERS = 1 << 17
@@ -71,11 +71,7 @@ def _chunks(path: Path) -> Iterator[str]:
     with path.open(encoding="utf-8-sig") as file:
         while block := file.read(_CHUNK_CHARACTERS):
             text = rest + block
-            gap = (
-                _LAST_WORD_GAP.match(text, max(len(text) - 1000, 0))
-                if len(block) == _CHUNK_CHARACTERS
-                else None
-            )
+            gap = _LAST_WORD_GAP.match(text, max(len(text) - 1000, 0)) if len(block) == _CHUNK_CHARACTERS else None
             end = gap.end() if gap else len(text)
             yield text[:end]
             rest = text[end:]
@@ -108,9 +104,7 @@ def _labelled(path: Path, tokenizer: Any, length: int, model: Model, scratch: Fi
     for number, row in _rows(path):
         label = names.get(row["label"]) if isinstance(row.get("label"), str) else row.get("label")
         if not isinstance(label, int) or abs(label) > 1 << 31:
-            raise InputError(
-                f"{path}, line {number}: `label` must be a class number or one of {list(names)[:5]}."
-            )
+            raise InputError(f"{path}, line {number}: `label` must be a class number or one of {list(names)[:5]}.")
         text = row["text"].encode(errors="replace")
         scratch.write(ends[-1], text or b" ")
         ends.append(ends[-1] + max(len(text), 1))

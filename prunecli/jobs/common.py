@@ -19,9 +19,7 @@ def find_spec(config: PathLike | None, no_config: bool, quiet: bool) -> tuple[Sp
 def choose_source(given: "Source | None", settings: Section, command: str) -> Source:
     source = settings.checkpoint if given is None else given
     if source is None:
-        raise InputError(
-            f"No checkpoint given. Run `prunecli {command} model.pt`, or set `checkpoint` in the spec."
-        )
+        raise InputError(f"No checkpoint given. Run `prunecli {command} model.pt`, or set `checkpoint` in the spec.")
     return source
 
 

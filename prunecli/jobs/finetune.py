@@ -21,7 +21,8 @@ from prunecli.jobs.common import find_spec
 from prunecli.jobs.modelling import model_of
 from prunecli.jobs.tuned import describe_run, finish
 from prunecli.jobs.validation import Flags, make_evaluator, settings_from
-from prunecli.models.loader import Model, copy_of, fresh_model, pick_device
+from prunecli.models.loader import copy_of, fresh_model, pick_device
+from prunecli.models.model import Model
 from prunecli.reporting.report import Report
 from prunecli.spec import FinetuneSpec, ModelSpec, PathLike, Section, Spec, inherit, override
 from prunecli.training import loop
@@ -76,9 +77,7 @@ def finetune(
         raise InputError("There is no training data. Add --train, or data.train in the spec.")
     source = settings.checkpoint if checkpoint is None else checkpoint
     if source is None and not settings.from_scratch:
-        raise InputError(
-            "No checkpoint given. Name one, set finetune.checkpoint in the spec, or add --from-scratch."
-        )
+        raise InputError("No checkpoint given. Name one, set finetune.checkpoint in the spec, or add --from-scratch.")
     if isinstance(source, nn.Module) and dry_run:
         source = copy_of(source)
     own_device = next(source.parameters()).device if isinstance(source, nn.Module) else None
@@ -131,9 +130,7 @@ def finetune(
         start = time.monotonic()
         outcome = loop.train(run, resuming=resume and state_path is not None and state_path.exists())
         report = replace(report, training=describe_run(run, outcome, time.monotonic() - start))
-        return (
-            finish(report, opened, model, run, outcome, destination, resources) if world.rank == 0 else report
-        )
+        return finish(report, opened, model, run, outcome, destination, resources) if world.rank == 0 else report
 
 
 def _from_spec(spec: Spec, from_scratch: bool, has_length: bool) -> FinetuneSpec:
@@ -153,13 +150,9 @@ def _companions(
     """Where the state for --resume and the log go."""
     if destination is None:
         return None, None
-    state, log = (
-        destination.path.with_name(destination.path.name + end) for end in (".resume", ".log.jsonl")
-    )
+    state, log = (destination.path.with_name(destination.path.name + end) for end in (".resume", ".log.jsonl"))
     if state.exists() and not may_exist:
-        raise InputError(
-            f"{state} holds an interrupted run. Add --resume to go on, or --force to start again."
-        )
+        raise InputError(f"{state} holds an interrupted run. Add --resume to go on, or --force to start again.")
     for path in (state, log):
         check_replaceable(path, checkpoint, force=True)
     return state, log
@@ -174,9 +167,7 @@ def _as_metric(custom_loss: Callable[..., Any] | None) -> Callable[..., Any] | N
     return loss if custom_loss else None
 
 
-def _teacher(
-    source: "Source | None", settings: ModelSpec, student: Model, resources: ExitStack
-) -> nn.Module | None:
+def _teacher(source: "Source | None", settings: ModelSpec, student: Model, resources: ExitStack) -> nn.Module | None:
     """A dense checkpoint seldom says which model it is, so it borrows the student's."""
     if source is None or isinstance(source, nn.Module):
         teacher: nn.Module | None = copy_of(source)

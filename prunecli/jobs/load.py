@@ -12,11 +12,7 @@ from prunecli.spec import PathLike, load_spec
 
 
 def load(
-    checkpoint: PathLike,
-    *,
-    key: str | None = None,
-    config: PathLike | None = None,
-    **model: Unpack[ModelFlags],
+    checkpoint: PathLike, *, key: str | None = None, config: PathLike | None = None, **model: Unpack[ModelFlags]
 ) -> nn.Module:
     """The model resized to the checkpoint and loaded, in eval mode.
 

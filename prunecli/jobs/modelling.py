@@ -11,7 +11,7 @@ from prunecli.errors import InputError
 from prunecli.spec import ModelSpec, override
 
 if TYPE_CHECKING:
-    from prunecli.models.loader import Model
+    from prunecli.models.model import Model
 
 
 class ModelFlags(TypedDict, total=False):
@@ -49,9 +49,7 @@ def model_of(checkpoint: Checkpoint, source: Source, settings: ModelSpec) -> "Mo
     return open_model(checkpoint, settings, live=source)
 
 
-def optional_model(
-    checkpoint: Checkpoint, source: Source, settings: ModelSpec, is_needed: bool
-) -> "Model | None":
+def optional_model(checkpoint: Checkpoint, source: Source, settings: ModelSpec, is_needed: bool) -> "Model | None":
     """Building a model takes seconds, so a command that can do without builds one only when asked."""
     is_described = settings.ref is not None or settings.input_shape or settings.example_inputs is not None
     if is_needed or is_described or (settings.trust_pickle and checkpoint.state_dicts[0].modules):
@@ -69,8 +67,6 @@ def with_model(checkpoint: Checkpoint, model: "Model | None") -> tuple[Checkpoin
     from prunecli.models.binding import described_modules
 
     modules = described_modules(model.module, model.copies)
-    state_dicts = tuple(
-        replace(d, modules={**d.modules, **modules.get(d, {})}) for d in checkpoint.state_dicts
-    )
+    state_dicts = tuple(replace(d, modules={**d.modules, **modules.get(d, {})}) for d in checkpoint.state_dicts)
     macs = trace(model, with_training=False).macs if model.can_run else None
     return replace(checkpoint, state_dicts=state_dicts), macs

@@ -32,17 +32,11 @@ def begin(
     if checkpoint.path is None:
         return Output(memory_draft({n: t for n, t in checkpoint.named_tensors() if n in changing}), stage)
     assert destination is not None and stage is not None
-    return Output(
-        start_draft(checkpoint, stage / "output", destination.form, largest_manifest, resources), stage
-    )
+    return Output(start_draft(checkpoint, stage / "output", destination.form, largest_manifest, resources), stage)
 
 
 def commit(
-    output: Output,
-    source: Source,
-    destination: Destination | None,
-    manifest: Manifest | None,
-    resources: ExitStack,
+    output: Output, source: Source, destination: Destination | None, manifest: Manifest | None, resources: ExitStack
 ) -> int | None:
     """Make the result real, and return the size of the weight files if any were written."""
     if output.draft.files:
@@ -60,11 +54,7 @@ def commit(
 
 
 def write(
-    checkpoint: Checkpoint,
-    destination: Destination,
-    manifest: Manifest | None,
-    resources: ExitStack,
-    quiet: bool,
+    checkpoint: Checkpoint, destination: Destination, manifest: Manifest | None, resources: ExitStack, quiet: bool
 ) -> tuple[int, tuple[str, ...]]:
     """Write a checkpoint as it stands. Returns the size of its weight files, and notes on what was left out."""
     stage = resources.enter_context(staging(destination.path))

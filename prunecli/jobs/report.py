@@ -63,10 +63,7 @@ def report(
             opened = open_checkpoint(source, settings.key, resources, quiet)
             model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)
             opened, macs = with_model(opened, model)
-            result, scores = (
-                describe(opened, settings, quiet),
-                compare(model, data_settings, resources, quiet),
-            )
+            result, scores = (describe(opened, settings, quiet), compare(model, data_settings, resources, quiet))
         return replace(
             result,
             spec=spec_name,
@@ -82,9 +79,7 @@ def report(
     result = replace(result, before=dense.totals, metrics_before=dense.metrics)
     if settings.max_drop is None or result.metrics is None or dense.metrics is None:
         return result
-    return replace(
-        result, checks=(*result.checks, check_drop(result.metrics, dense.metrics, settings.max_drop))
-    )
+    return replace(result, checks=(*result.checks, check_drop(result.metrics, dense.metrics, settings.max_drop)))
 
 
 def describe(checkpoint: Checkpoint, settings: ReportSpec, quiet: bool) -> Report:
@@ -92,12 +87,8 @@ def describe(checkpoint: Checkpoint, settings: ReportSpec, quiet: bool) -> Repor
     layers = plan(checkpoint, settings, pattern or Structured(2, 4), {})
     if pattern or (settings.max_density is not None and not any(layer.misfit for layer in layers)):
         require_coverage(layers, checkpoint.source)
-    recorded = (
-        {entry.pattern for entry in checkpoint.manifest.tensors.values()} if checkpoint.manifest else ()
-    )
-    claimed = sorted(
-        {found.m for found in map(parse_structured, recorded) if found and 1 < found.m <= MAX_GROUP}
-    )
+    recorded = {entry.pattern for entry in checkpoint.manifest.tensors.values()} if checkpoint.manifest else ()
+    claimed = sorted({found.m for found in map(parse_structured, recorded) if found and 1 < found.m <= MAX_GROUP})
     sizes = (*USUAL_GROUPS, *claimed[:2], *([pattern.m] if pattern else []))
     measured = list(zip(layers, sweep.measure(layers, sizes, quiet), strict=True))
 

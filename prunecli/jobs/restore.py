@@ -36,9 +36,7 @@ def restore(
 ) -> Report:
     """Undo a `sparsify` into a new checkpoint, or in a live module. The keywords are the command's flags."""
     spec, spec_name = find_spec(config, no_config, quiet)
-    settings = override(
-        inherit(spec.restore, spec, Section), output=output, removed=removed, key=key, seed=seed
-    )
+    settings = override(inherit(spec.restore, spec, Section), output=output, removed=removed, key=key, seed=seed)
     source = choose_source(checkpoint, settings, "restore")
 
     with ExitStack() as resources:
@@ -95,9 +93,7 @@ def _copy_with(
         (state_dict,) = checkpoint.state_dicts
         draft = memory_draft({name: state_dict.tensors[name] for name in edits})
         _write(checkpoint, edits, draft, quiet)
-        return replace(
-            checkpoint, state_dicts=(replace(state_dict, tensors={**state_dict.tensors, **draft.targets}),)
-        )
+        return replace(checkpoint, state_dicts=(replace(state_dict, tensors={**state_dict.tensors, **draft.targets}),))
     scratch = staging(beside.path) if beside else tempfile.TemporaryDirectory()
     path = Path(resources.enter_context(scratch)) / "dense"  # type: ignore[arg-type]
     draft = start_draft(checkpoint, path, "same", _unmasked(checkpoint), resources)

@@ -6,13 +6,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from prunecli.channels import summary
-from prunecli.channels.constraints import (
-    BySetting,
-    apply_globs,
-    config_changes,
-    config_widths,
-    without_setting,
-)
+from prunecli.channels.constraints import BySetting, apply_globs, config_changes, config_widths, without_setting
 from prunecli.channels.cut import Cut, NothingToSlim, default_importance, find_cut
 from prunecli.channels.groups import Graph, Group, find_groups
 from prunecli.channels.importance import Importance
@@ -29,10 +23,11 @@ from prunecli.jobs.common import choose_source, find_spec, recovery_advice
 from prunecli.jobs.modelling import model_of
 from prunecli.jobs.report import describe
 from prunecli.jobs.validation import Flags, compare, settings_from
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.pattern import parse_structured
 from prunecli.reporting.report import Report
-from prunecli.spec import SLIM_TARGETS, PathLike, ReportSpec, Section, SlimSpec, cfg_list, inherit, override
+from prunecli.spec import SLIM_TARGETS, PathLike, ReportSpec, Section, SlimSpec, inherit, override
+from prunecli.spec_values import cfg_list
 from prunecli.usercode import is_code_reference, load_code
 
 
@@ -96,7 +91,7 @@ def slim(
         try:
             cut, by_setting = _cut(opened, model, graph, ranking, settings, quiet)
         except NothingToSlim:
-            if settings.importance is not None or ranking == "l2":
+            if settings.importance is not None or ranking == "l2" or settings.include or settings.exclude:
                 raise
             ranking = "l2"  # the proof pinned everything that BatchNorm ranks
             cut, by_setting = _cut(opened, model, graph, ranking, settings, quiet)
@@ -168,10 +163,7 @@ def _manifest(checkpoint: Checkpoint, model: Model, result: Rewritten, settings:
     shared = ("keep", "macs", "params", "scope", "round_to", "seed", "include", "exclude", "layers")
     return Manifest(
         {name: entry for name, entry in earlier.tensors.items() if name not in result.shapes},
-        spec={
-            **earlier.spec,
-            "slim": {name: getattr(settings, name) for name in shared if getattr(settings, name)},
-        },
+        spec={**earlier.spec, "slim": {name: getattr(settings, name) for name in shared if getattr(settings, name)}},
         model=model.record,
         slimmed={**earlier.slimmed, **result.shapes},
         groups={**earlier.groups, **result.groups},
@@ -185,11 +177,7 @@ def _pattern_notes(dense: Report, result: Rewritten) -> tuple[str, ...]:
         if parse_structured(row.pattern or "") and row.axis is not None
         if result.shapes.get(row.name, row.shape)[row.axis] != row.shape[row.axis]
     ]
-    return (
-        (f"Slimming broke the N:M pattern of {some_of(broken, 2)}. Slim first, then sparsify.",)
-        if broken
-        else ()
-    )
+    return (f"Slimming broke the N:M pattern of {some_of(broken, 2)}. Slim first, then sparsify.",) if broken else ()
 
 
 def _loading_notes(checkpoint: Checkpoint, config_fits: bool) -> tuple[str, ...]:

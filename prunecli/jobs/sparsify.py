@@ -23,7 +23,8 @@ from prunecli.sparsity import sweep
 from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.plan import plan, require_coverage
 from prunecli.sparsity.removed import lay_out_removed, removed_path
-from prunecli.spec import PathLike, Section, SparsifySpec, as_share, inherit, override
+from prunecli.spec import PathLike, Section, SparsifySpec, inherit, override
+from prunecli.spec_values import as_share
 
 
 def sparsify(
@@ -83,9 +84,7 @@ def sparsify(
         comparison = compare(model, data_settings, resources, quiet)
         changing, records = _changing(opened, layers, settings), {}
         # A dry run keeps no weights, unless they are to be scored.
-        draft = memory_draft(
-            {n: t for n, t in opened.named_tensors() if dry_run and comparison and n in changing}
-        )
+        draft = memory_draft({n: t for n, t in opened.named_tensors() if dry_run and comparison and n in changing})
         if not dry_run:
             roomiest = _manifest(opened, settings, layers, None)
             result = outputs.begin(opened, destination, changing, roomiest, resources)
@@ -102,17 +101,13 @@ def sparsify(
         if not dry_run:
             if records and destination and result.stage:
                 publish(result.stage / "removed", removed_path(destination.path), force)
-                notes.append(
-                    f"The removed values are in {removed_path(destination.path)}, for `prunecli restore`."
-                )
+                notes.append(f"The removed values are in {removed_path(destination.path)}, for `prunecli restore`.")
             size = outputs.commit(result, source, destination, manifest, resources) or size
         metrics, scoring_notes = comparison.after_writing(draft.targets) if comparison else (None, ())
 
     measured = list(zip(layers, outcomes, strict=True))
     before, after = densities.totals(measured, size_before, before=True), densities.totals(measured, size)
-    changed = any(
-        outcome.tally and outcome.tally.nonzero < outcome.tally.nonzero_before for outcome in outcomes
-    )
+    changed = any(outcome.tally and outcome.tally.nonzero < outcome.tally.nonzero_before for outcome in outcomes)
     advice = recovery_advice(opened, destination)
     return Report(
         "sparsify",
@@ -126,11 +121,7 @@ def sparsify(
         tensors=densities.tensor_reports(measured, manifest),
         metrics=metrics,
         metrics_before=comparison.before if comparison else None,
-        notes=(
-            *notes,
-            *scoring_notes,
-            advice if changed else "The weights already held the pattern; none changed.",
-        ),
+        notes=(*notes, *scoring_notes, advice if changed else "The weights already held the pattern; none changed."),
     )
 
 
@@ -162,16 +153,11 @@ def _destination(checkpoint: Checkpoint, settings: SparsifySpec, force: bool) ->
 
 def _changing(checkpoint: Checkpoint, layers: Sequence[Layer], settings: SparsifySpec) -> set[str]:
     weights = [layer.weight for layer in layers if layer.pattern or settings.remask]
-    return {
-        name for weight in weights for name in (weight.name, *map(weight.companion_name, weight.companions))
-    }
+    return {name for weight in weights for name in (weight.name, *map(weight.companion_name, weight.companions))}
 
 
 def _manifest(
-    checkpoint: Checkpoint,
-    settings: SparsifySpec,
-    layers: Sequence[Layer],
-    outcomes: Sequence[sweep.Outcome] | None,
+    checkpoint: Checkpoint, settings: SparsifySpec, layers: Sequence[Layer], outcomes: Sequence[sweep.Outcome] | None
 ) -> Manifest:
     """Without outcomes, every figure is as long as it can get: safetensors needs the room in advance."""
     earlier = checkpoint.manifest.tensors if checkpoint.manifest else {}
@@ -191,8 +177,5 @@ def _manifest(
     spec = {name: getattr(settings, name) for name in shared if getattr(settings, name)}
     manifest = checkpoint.manifest or Manifest()
     return replace(
-        manifest,
-        tensors=tensors,
-        removed_kept=settings.keep_removed,
-        spec={**manifest.spec, "sparsify": spec},
+        manifest, tensors=tensors, removed_kept=settings.keep_removed, spec={**manifest.spec, "sparsify": spec}
     )

@@ -10,7 +10,7 @@ from prunecli.checkpoint.table import Checkpoint, Revision
 from prunecli.errors import PruneError, some_of
 from prunecli.jobs import output as outputs
 from prunecli.jobs.report import describe
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.models.saving import replacements
 from prunecli.reporting.checks import gain
 from prunecli.reporting.report import Report, Training
@@ -55,16 +55,12 @@ def finish(
     binding = model.copies[0]
     limits = {binding.name(key): count for key, count in run.masked.items() if key in binding.keys}
     if grown := [row.name for row in after.tensors if row.nonzero > limits.get(row.name, row.nonzero)]:
-        raise PruneError(
-            f"Pruned weights came back in {some_of(grown)}, so nothing was written. Check the model."
-        )
+        raise PruneError(f"Pruned weights came back in {some_of(grown)}, so nothing was written. Check the model.")
 
     earlier = checkpoint.manifest or Manifest()
     manifest = replace(earlier, model={**earlier.model, **model.record}, removed_kept=False)
     if outcome.diverged and destination:  # under another name, so that nothing takes it for a finished run
-        path = tagged(
-            destination.path, "last-good", is_folder=destination.form == "same" and bool(model.folder)
-        )
+        path = tagged(destination.path, "last-good", is_folder=destination.form == "same" and bool(model.folder))
         check_replaceable(path, checkpoint, force=True)
         destination = replace(destination, path=path, force=True)
     totals = after.totals
@@ -83,12 +79,7 @@ def finish(
     notes += (*run.data.notes, *(run.evaluator.data.notes if run.evaluator else ()))
     if len(model.copies) > 1 and not model.folder:
         notes += (f"{model.other_copies} now holds the trained weights too.",)
-    if (
-        metrics
-        and report.metrics_before
-        and gain(metrics, report.metrics_before) < 0
-        and not run.recipe.bn_l1
-    ):
+    if metrics and report.metrics_before and gain(metrics, report.metrics_before) < 0 and not run.recipe.bn_l1:
         notes += ("The model scores worse than before training. Try a lower --lr, more data, or --teacher.",)
     scales = [outcome.weights[name] for name in bn_scales(model.module) if name in outcome.weights]
     return replace(

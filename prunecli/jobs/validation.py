@@ -14,7 +14,7 @@ from prunecli.usercode import load_code
 if TYPE_CHECKING:
     import torch
 
-    from prunecli.models.loader import Model
+    from prunecli.models.model import Model
     from prunecli.training.evaluation import Evaluator
 
 Scores = tuple[Mapping[str, float] | None, tuple[str, ...]]  # with notes
@@ -32,18 +32,12 @@ class Flags(ModelFlags, total=False):
 
 def settings_from(spec: Spec, flags: Flags) -> tuple[ModelSpec, DataSpec]:
     given: dict[str, Any] = dict(flags)
-    data = {
-        key: given.pop(key, None) for key in Flags.__annotations__.keys() - ModelFlags.__annotations__.keys()
-    }
+    data = {key: given.pop(key, None) for key in Flags.__annotations__.keys() - ModelFlags.__annotations__.keys()}
     return model_settings(spec.model, cast(ModelFlags, given)), override(spec.data, **data)
 
 
 def make_evaluator(
-    model: "Model",
-    settings: DataSpec,
-    resources: ExitStack,
-    quiet: bool,
-    fallback: Callable[..., Any] | None = None,
+    model: "Model", settings: DataSpec, resources: ExitStack, quiet: bool, fallback: Callable[..., Any] | None = None
 ) -> "Evaluator":
     from prunecli.data.reference import open_data
     from prunecli.data.source import own_randomness
@@ -75,19 +69,15 @@ class Comparison:
 
     def after_writing(self, targets: Mapping[str, Tensor]) -> Scores:
         """The same, for new tensors by their names in the checkpoint."""
-        from prunecli.models.loader import saved_values
+        from prunecli.models.model import saved_values
 
         binding = self.model.copies[0]
         saved = binding.state_dict
         tensors = {key: targets.get(saved.prefix + key, tensor) for key, tensor in saved.tensors.items()}
-        return self.after(
-            saved_values(self.model.module, replace(binding, state_dict=replace(saved, tensors=tensors)))
-        )
+        return self.after(saved_values(self.model.module, replace(binding, state_dict=replace(saved, tensors=tensors))))
 
 
-def compare(
-    model: "Model | None", settings: DataSpec, resources: ExitStack, quiet: bool
-) -> Comparison | None:
+def compare(model: "Model | None", settings: DataSpec, resources: ExitStack, quiet: bool) -> Comparison | None:
     if model is None or settings.val is None:
         return None
     evaluator = make_evaluator(model, settings, resources, quiet)

@@ -91,11 +91,7 @@ def _is_near(other: Binding, best: Binding) -> bool:
 
 def _materialise(module: nn.Module, checkpoint: Checkpoint) -> None:
     """A lazy layer takes its shapes from the checkpoint, as it does in `load_state_dict`."""
-    saved = {
-        _bare(key): tensor
-        for state_dict in checkpoint.state_dicts
-        for key, tensor in state_dict.tensors.items()
-    }
+    saved = {_bare(key): tensor for state_dict in checkpoint.state_dicts for key, tensor in state_dict.tensors.items()}
     for key, tensor in tensors_of(module).items():
         if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
             shapes = (other.shape for name, other in saved.items() if f".{name}".endswith(f".{key}"))
@@ -110,8 +106,7 @@ def module_paths(binding: Binding) -> dict[str, str]:
     paths = {key.rpartition(".")[0]: saved.rpartition(".")[0] for key, saved in binding.keys.items()}
     wrapped = ".parametrizations."
     return {"": ""} | {
-        f".{own}".partition(wrapped)[0][1:]: f".{saved}".partition(wrapped)[0][1:]
-        for own, saved in paths.items()
+        f".{own}".partition(wrapped)[0][1:]: f".{saved}".partition(wrapped)[0][1:] for own, saved in paths.items()
     }
 
 
@@ -119,11 +114,7 @@ def described_modules(module: nn.Module, copies: Sequence[Binding]) -> dict[Stat
     layers = dict(module.named_modules(remove_duplicate=False))
     described: dict[StateDict, dict[str, ModuleInfo]] = {}
     for copy in copies:
-        own = {
-            saved: describe_module(layers[path])
-            for path, saved in module_paths(copy).items()
-            if path in layers
-        }
+        own = {saved: describe_module(layers[path]) for path, saved in module_paths(copy).items() if path in layers}
         described.setdefault(copy.state_dict, {}).update(own)
     return described
 
@@ -161,25 +152,17 @@ def _bind_by_name(tensors: Mapping[str, torch.Tensor], state_dict: StateDict) ->
     for prefix in prefixes or [""]:
         nested = tuple(other for other in prefixes if other != prefix and other.startswith(prefix))
         under = {
-            key[len(prefix) :]: saved[key]
-            for key in saved
-            if key.startswith(prefix) and not key.startswith(nested)
+            key[len(prefix) :]: saved[key] for key in saved if key.startswith(prefix) and not key.startswith(nested)
         }
         keys = {own[key]: saved_key for key, saved_key in under.items() if key in own}
         extra = {saved_key: key for key, saved_key in under.items() if key not in own}
         yield _complete(
-            tensors,
-            state_dict,
-            keys,
-            {key: own.get(bare.removesuffix("_orig")) for key, bare in extra.items()},
+            tensors, state_dict, keys, {key: own.get(bare.removesuffix("_orig")) for key, bare in extra.items()}
         )
 
 
 def _complete(
-    tensors: Mapping[str, torch.Tensor],
-    state_dict: StateDict,
-    keys: dict[str, str],
-    extra: dict[str, str | None],
+    tensors: Mapping[str, torch.Tensor], state_dict: StateDict, keys: dict[str, str], extra: dict[str, str | None]
 ) -> Binding:
     """Account for masks and Apex buffers, then list what is missing or left over.
 

@@ -46,18 +46,14 @@ class Chain(nn.Module):
         width, size = input_shape[1], torch.tensor(input_shape[2:], device="cpu")
         for entry in cfg:
             if isinstance(entry, str):
-                self.features.append(
-                    layer("AvgPool" if entry == "A" else "MaxPool", pool_kernel, pool_stride)
-                )
+                self.features.append(layer("AvgPool" if entry == "A" else "MaxPool", pool_kernel, pool_stride))
                 size = (size - pool_kernel) // (pool_stride or pool_kernel) + 1
             else:
                 convolution = layer("Conv", width, entry, kernel, padding=padding, bias=bias)
                 self.features.extend([convolution, layer("BatchNorm", entry), nn.ReLU()])
                 width, size = entry, size + 2 * padding - kernel + 1
             if size.min() < 1:
-                raise InputError(
-                    f"An input of {list(input_shape)} shrinks to nothing in this cfg. Add padding."
-                )
+                raise InputError(f"An input of {list(input_shape)} shrinks to nothing in this cfg. Add padding.")
         self.pool = layer("AdaptiveAvgPool", 1) if global_pool else nn.Identity()
         self.classifier = nn.Sequential()
         width *= 1 if global_pool else int(size.prod())

@@ -42,14 +42,10 @@ def load_tokenizer(source: str | Path | None) -> Any:
         raise InputError("Text needs a tokenizer, and the model has none. Set data.tokenizer in the spec.")
     transformers = require_package("transformers", "text")
     with blame(f"Loading the tokenizer of {source}"), _quiet(transformers):
-        return transformers.AutoTokenizer.from_pretrained(
-            str(source).removeprefix("hf://"), trust_remote_code=False
-        )
+        return transformers.AutoTokenizer.from_pretrained(str(source).removeprefix("hf://"), trust_remote_code=False)
 
 
-def from_folder(
-    folder: Path, config: Mapping[str, Any], dtype: torch.dtype, arguments: Mapping[str, Any]
-) -> nn.Module:
+def from_folder(folder: Path, config: Mapping[str, Any], dtype: torch.dtype, arguments: Mapping[str, Any]) -> nn.Module:
     """Tensors whose shapes differ from the config's are left for the caller to load."""
     transformers = require_package("transformers", "text")
     if config.get("quantization_config") or _names_hub_code(config):

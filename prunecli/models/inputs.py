@@ -82,9 +82,7 @@ def random_inputs(module: nn.Module, shapes: Sequence[Shape]) -> Inputs:
     model: Any = module
     parameters = inspect.signature(model.forward).parameters
     is_text = model.main_input_name == "input_ids"
-    kwargs: dict[str, Any] = {
-        model.main_input_name: make(shapes[0], is_text and model.get_input_embeddings())
-    }
+    kwargs: dict[str, Any] = {model.main_input_name: make(shapes[0], is_text and model.get_input_embeddings())}
     if model.config.is_encoder_decoder and "decoder_input_ids" in parameters:
         shape = shapes[-1] if len(shapes) > 1 or is_text else (shapes[0][0], 16)
         kwargs["decoder_input_ids"] = make(shape, model.get_decoder().get_input_embeddings())

@@ -32,9 +32,7 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, list | tuple):
             return depth < 3 and all(is_plain(item, depth + 1) for item in value)
         return (
-            re.fullmatch(r"\w*", value) is not None
-            if isinstance(value, str)
-            else isinstance(value, int | float | None)
+            re.fullmatch(r"\w*", value) is not None if isinstance(value, str) else isinstance(value, int | float | None)
         )
 
     return {name: v for name, v in arguments.items() if is_plain(v) and not _LOADS_SOMETHING.search(name)}
@@ -44,9 +42,7 @@ def require_package(name: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(
-            f"This needs {name} ({error}). Install it with prunecli's `{extra}` extra."
-        ) from error
+        raise InputError(f"This needs {name} ({error}). Install it with prunecli's `{extra}` extra.") from error
 
 
 def find_factory(reference: str | Factory) -> Factory:
@@ -63,9 +59,7 @@ def find_factory(reference: str | Factory) -> Factory:
     if library == "torchvision":
         return _torchvision_factory(name)
     if not is_code_reference(reference):
-        raise InputError(
-            f"'{reference}' is not a model. Use timm:NAME, torchvision:NAME, cfg or file.py:Class."
-        )
+        raise InputError(f"'{reference}' is not a model. Use timm:NAME, torchvision:NAME, cfg or file.py:Class.")
     return load_code(reference)
 
 

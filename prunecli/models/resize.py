@@ -19,9 +19,7 @@ def assign(module: nn.Module, values: Mapping[torch.Tensor, torch.Tensor]) -> At
     for path, layer in module.named_modules() if reshaped else ():
         main = _main_tensor(layer)
         if main is not None and main in reshaped:
-            changes[path] = {
-                name: v for name, v in _sizes(layer, main.shape).items() if vars(layer)[name] != v
-            }
+            changes[path] = {name: v for name, v in _sizes(layer, main.shape).items() if vars(layer)[name] != v}
             vars(layer).update(changes[path])
     return changes
 

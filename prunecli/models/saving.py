@@ -7,7 +7,7 @@ import torch
 from prunecli.checkpoint.live import from_torch
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.models import huggingface
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 
 
 def replacements(model: Model, weights: Mapping[str, torch.Tensor]) -> dict[Tensor, Tensor]:
@@ -18,9 +18,7 @@ def replacements(model: Model, weights: Mapping[str, torch.Tensor]) -> dict[Tens
     result: dict[Tensor, Tensor] = {}
     for copy in model.copies:
         saved = copy.state_dict.tensors
-        values = {
-            key: value for key, value in converted.items() if key in saved and value.shape == saved[key].shape
-        }
+        values = {key: value for key, value in converted.items() if key in saved and value.shape == saved[key].shape}
         values |= {saved_key: weights[key] for key, saved_key in copy.keys.items()}
         for key, value in values.items():
             if saved[key] not in result:

@@ -39,7 +39,7 @@ def gain(after: Mapping[str, float], before: Mapping[str, float]) -> float:
 def check_drop(metrics: Mapping[str, float], baseline: Mapping[str, float], limit: float) -> Check:
     name, drop = next(iter(metrics)), -gain(metrics, baseline)
     passed = drop <= limit + 1e-9
-    verdict = f"a drop of {drop + 0:.4g} is {'within' if passed else 'above'} {limit:g}"
+    verdict = f"a drop of {drop:.4g} is {'within' if passed else 'above'} {limit:g}" if drop > 0 else "no drop"
     return Check("max_drop", passed, f"{name} {baseline[name]:.5g} -> {metrics[name]:.5g}; {verdict}")
 
 

@@ -73,9 +73,7 @@ def _is_parameter(layer: Layer) -> bool:
     if layer.alias or layer.kind.dense_because == "optimizer state":
         return False
     leaf = layer.weight.layer_key.rpartition(".")[2]
-    is_causal_mask = (
-        leaf == "bias" and layer.weight.values.shape[:2] == (1, 1) and len(layer.weight.values.shape) == 4
-    )
+    is_causal_mask = leaf == "bias" and layer.weight.values.shape[:2] == (1, 1) and len(layer.weight.values.shape) == 4
     return layer.pattern is not None or not (_BUFFER.fullmatch(leaf) or is_causal_mask)
 
 
@@ -85,9 +83,7 @@ def coverage(measured: Measured) -> Coverage:
     nonzero = sum(outcome.survey.nonzero for _, outcome in distinct)
     tallies = [outcome.tally for _, outcome in distinct if outcome.tally]
     retained = share(sum(t.magnitude for t in tallies), sum(t.magnitude_before for t in tallies))
-    return Coverage(
-        len(measured), parameters, share(nonzero, parameters), round(retained, 6) if tallies else None
-    )
+    return Coverage(len(measured), parameters, share(nonzero, parameters), round(retained, 6) if tallies else None)
 
 
 def unread_notes(checkpoint: Checkpoint) -> tuple[str, ...]:

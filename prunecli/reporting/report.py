@@ -139,9 +139,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"schema": SCHEMA} | {
-            key: _plain(value) for key, value in vars(self).items() if key != "error_code"
-        }
+        return {"schema": SCHEMA} | {key: _plain(value) for key, value in vars(self).items() if key != "error_code"}
 
 
 def _plain(value: Any) -> Any:

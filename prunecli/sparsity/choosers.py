@@ -65,9 +65,7 @@ def make_choosers(
             pools.setdefault(layer.weight.state_dict if pattern.pooled else index, []).append(index)
 
     # A pool takes a pass for each 16 bits of its scores, and one more if the threshold ties.
-    work = sum(
-        weights[i].values.nbytes * (weights[i].dtype.size // 2 + 1) for pool in pools.values() for i in pool
-    )
+    work = sum(weights[i].values.nbytes * (weights[i].dtype.size // 2 + 1) for pool in pools.values() for i in pool)
     with progress("Finding thresholds", work, quiet or not pools) as advance:
         for pool in pools.values():
             members = [(layers[index], weights[index]) for index in pool]
@@ -99,9 +97,7 @@ def _structured(pattern: Structured, weight: EffectiveWeight, score: Scorer, see
     axis = weight.axis
     assert axis is not None
     axes = (weight.output_axis, axis)
-    steps = [
-        pattern.m if i == axis or (pattern.two_way and i in axes) else 1 for i in range(len(weight.order))
-    ]
+    steps = [pattern.m if i == axis or (pattern.two_way and i in axes) else 1 for i in range(len(weight.order))]
     score_type = weight.dtype if seed is None else dtypes.FLOAT32
 
     def keep(magnitudes: Array, box: Box) -> Array:

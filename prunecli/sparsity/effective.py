@@ -47,9 +47,7 @@ class EffectiveWeight(NamedTuple):
         if self.scale is not None:
             return slices_of(self.scale, box)
         mask = self.companions.get("mask")
-        return (
-            None if mask is None else dtypes.widen(dtypes.magnitudes(mask.read(box), mask.dtype), mask.dtype)
-        )
+        return None if mask is None else dtypes.widen(dtypes.magnitudes(mask.read(box), mask.dtype), mask.dtype)
 
 
 def effective_weight(layer: Layer) -> EffectiveWeight:

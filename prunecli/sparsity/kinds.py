@@ -112,9 +112,7 @@ def _kind(key: str, weight: Weight, evidence: _Evidence) -> Kind:
     if kind.dense_because or len(shape) > 2:
         return kind
     is_outside_blocks = not re.search(r"(^|\.)\d+\.|att(n|ention)|mlp", path)
-    if _HEAD.fullmatch(name) or (
-        shape in evidence.vocabularies and is_outside_blocks and _MAYBE_HEAD.fullmatch(name)
-    ):
+    if _HEAD.fullmatch(name) or (shape in evidence.vocabularies and is_outside_blocks and _MAYBE_HEAD.fullmatch(name)):
         return kind._replace(dense_because="a language model's output head")
     owner = re.sub(r"gate\.(wg\.)?$", "", prefix)
     if re.search(r"(^|[._])(router|shared_expert_gate)\.", prefix) or (
@@ -141,9 +139,7 @@ def _from_module(module: ModuleInfo, shape: Shape) -> Kind | None:
         return Kind(("LayerNorm",), dense_because="a norm's scale")
     if "transposed" in attributes and len(shape) > 2:
         groups = attributes.get("groups")
-        return _convolution(
-            shape, bool(attributes["transposed"]), groups=groups if groups and groups > 0 else 1
-        )
+        return _convolution(shape, bool(attributes["transposed"]), groups=groups if groups and groups > 0 else 1)
     if "nf" in attributes and len(shape) == 2:
         return Kind(("Conv1D",), 0, 1)
     return Kind(("Linear",), 1) if "in_features" in attributes and len(shape) == 2 else None

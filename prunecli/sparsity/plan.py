@@ -89,9 +89,7 @@ def _on_axis(kind: Kind, axis: int) -> Kind:
     return kind._replace(axis=axis, output_axis=output_axis, assumed=False, groups=1)
 
 
-def _as_recorded(
-    weight: Weight, kind: Kind, checkpoint: Checkpoint, pattern: Pattern, selection: Selection
-) -> Kind:
+def _as_recorded(weight: Weight, kind: Kind, checkpoint: Checkpoint, pattern: Pattern, selection: Selection) -> Kind:
     """The manifest may settle an axis that the file leaves open, but never exempt a layer by doing so."""
     recorded = checkpoint.manifest.tensors.get(weight.name) if checkpoint.manifest else None
     if not kind.assumed or recorded is None or recorded.axis != kind.output_axis:
@@ -103,9 +101,7 @@ def _as_recorded(
 def _storage_obstacle(weight: Weight) -> str | None:
     values = weight.values
     if values.dtype.layout is None:
-        return (
-            f"{'integer or quantized' if values.dtype.is_integer else 'unsupported'} type {values.dtype.name}"
-        )
+        return f"{'integer or quantized' if values.dtype.is_integer else 'unsupported'} type {values.dtype.name}"
     if quantization_scale(weight):
         return "quantized, with a separate scale"
     if not values.numel:

@@ -80,9 +80,7 @@ def _prune_piece(
     magnitude_before = dtypes.magnitude_sum(magnitudes, weight.dtype)
     magnitudes = magnitudes * keep if companions else dtypes.magnitudes(masked, weight.dtype)
     nonzero = int(np.count_nonzero(magnitudes != 0 if has_zeros else keep))
-    return Tally(
-        nonzero_before, nonzero, magnitude_before, dtypes.magnitude_sum(magnitudes, weight.dtype), counts
-    )
+    return Tally(nonzero_before, nonzero, magnitude_before, dtypes.magnitude_sum(magnitudes, weight.dtype), counts)
 
 
 def _updated(role: Role, old: Array, keep: Array, bits: Array, magnitudes: Array) -> Array:

@@ -88,9 +88,7 @@ def _recorded_edits(checkpoint: Checkpoint, path: Path, resources: ExitStack) ->
         elif name.endswith(APEX_REMOVED_SUFFIX):
             edits[name] = partial(_edit_tasks, np.bitwise_xor, tensor, record)
         else:
-            clash = (
-                f"{mismatch}: {name} has weights where the removed ones go. Were its masks held in training?"
-            )
+            clash = f"{mismatch}: {name} has weights where the removed ones go. Were its masks held in training?"
             edits[name] = partial(_edit_tasks, partial(_put_back, tensor.dtype, clash), tensor, record)
     return edits
 
@@ -99,19 +97,11 @@ def _apex_edits(checkpoint: Checkpoint) -> dict[str, Edit]:
     edits: dict[str, Edit] = {}
     for weight in (weight for state_dict in checkpoint.state_dicts for weight in find_weights(state_dict)):
         if {"apex_mask", "apex_removed"} <= weight.companions.keys():
-            values, mask, removed = (
-                weight.values,
-                weight.companion("apex_mask"),
-                weight.companion("apex_removed"),
-            )
+            values, mask, removed = (weight.values, weight.companion("apex_mask"), weight.companion("apex_removed"))
             one = dtypes.from_float64(np.ones(1), mask.dtype)[0] if mask.dtype.layout else 1
             edits[weight.name] = partial(_edit_tasks, partial(_fill_zeros, values.dtype), values, removed)
-            edits[weight.companion_name("apex_mask")] = partial(
-                _edit_tasks, partial(_constant, one), mask, mask
-            )
-            edits[weight.companion_name("apex_removed")] = partial(
-                _edit_tasks, partial(_constant, 0), removed, removed
-            )
+            edits[weight.companion_name("apex_mask")] = partial(_edit_tasks, partial(_constant, one), mask, mask)
+            edits[weight.companion_name("apex_removed")] = partial(_edit_tasks, partial(_constant, 0), removed, removed)
     return edits
 
 
@@ -150,9 +140,7 @@ def _gain_tasks(current: Tensor, record: Tensor, as_pruned: Tensor, target: Tens
         # If training has moved g since, it keeps that gain and only the shortening is undone.
         factor, dense, shortened = (dtypes.to_float64(bits, current.dtype) for bits in (now, old, pruned))
         scaled = np.divide(factor * dense, shortened, out=dense.copy(), where=shortened != 0)
-        target.write(
-            np.where(now == pruned, old, dtypes.from_float64(scaled, current.dtype)).reshape(current.shape)
-        )
+        target.write(np.where(now == pruned, old, dtypes.from_float64(scaled, current.dtype)).reshape(current.shape))
         return []
 
     return [Task(0, edit)]

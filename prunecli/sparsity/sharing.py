@@ -33,9 +33,7 @@ def protect_shared(layers: Sequence[Layer], checkpoint: Checkpoint) -> list[Laye
         if not members:
             continue
         largest = max(members, key=lambda layer: layer.weight.values.numel)
-        reason = (
-            _conflict(largest, members) if _OUTSIDER not in cluster else "a tensor outside the state dict"
-        )
+        reason = _conflict(largest, members) if _OUTSIDER not in cluster else "a tensor outside the state dict"
         for index in cluster - {_OUTSIDER}:
             layer = layers[index]
             is_alias = layer is not largest and _lies_within(layer.weight.values, largest.weight.values)
@@ -73,9 +71,7 @@ def _has_same_groups(part: Layer, whole: Layer) -> bool:
     for axis in outer.geometry.order:
         if outer.shape[axis] > 1:
             start[axis], rest = divmod(rest, outer.strides[axis])
-    is_slice = not rest and all(
-        0 <= s <= n - k for s, n, k in zip(start, outer.shape, inner.shape, strict=True)
-    )
+    is_slice = not rest and all(0 <= s <= n - k for s, n, k in zip(start, outer.shape, inner.shape, strict=True))
     axes = (whole.kind.axis or 0, whole.kind.output_axis)[: 1 + pattern.two_way]
     return is_slice and all(start[axis] % pattern.m == 0 for axis in axes)
 
@@ -108,10 +104,7 @@ def _share_elements(first: Tensor, second: Tensor) -> bool:
 
     def phantom(tensor: Tensor) -> Any:
         size = tensor.dtype.size
-        shape, strides = (
-            (2, *tensor.shape, size),
-            (tensor.offset * size, *(s * size for s in tensor.strides), 1),
-        )
+        shape, strides = ((2, *tensor.shape, size), (tensor.offset * size, *(s * size for s in tensor.strides), 1))
         return np.lib.stride_tricks.as_strided(anchor, shape, strides, writeable=False)[1]
 
     try:

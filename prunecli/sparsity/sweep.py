@@ -52,9 +52,7 @@ def prune(
         work.append({None: prune_tasks(tied[0].weight.name, weight, chooser, values, companions)})
     work += [_survey_work(layer, USUAL_GROUPS, draft.targets) for layer in layers if not layer.pattern]
     background = draft.background_tasks(draft.targets.values())
-    serial = any(
-        isinstance(layer.pattern, Custom) for layer in leaders
-    )  # the user's code is not ours to thread
+    serial = any(isinstance(layer.pattern, Custom) for layer in leaders)  # the user's code is not ours to thread
     results = _run("Pruning", background, work, serial, quiet)
 
     pruned = {tie: _pruned(result[None]) for tie, result in zip(ties, results, strict=False)}
@@ -70,9 +68,7 @@ def _outlet(names: Sequence[str], order: Shape, draft: Draft, records: Mapping[s
     targets = {draft.targets[name] for name in names if name in draft.targets}
     copies = [records[name + PRUNED_GAIN_SUFFIX] for name in names if name + PRUNED_GAIN_SUFFIX in records]
     own_records = [records[name] for name in names if name in records]
-    return Outlet(
-        [in_order(t, order) for t in (*targets, *copies)], [in_order(t, order) for t in own_records]
-    )
+    return Outlet([in_order(t, order) for t in (*targets, *copies)], [in_order(t, order) for t in own_records])
 
 
 def _survey_work(layer: Layer, group_sizes: Sequence[int], targets: Mapping[str, Tensor]) -> _Work:
@@ -88,26 +84,19 @@ def _survey_work(layer: Layer, group_sizes: Sequence[int], targets: Mapping[str,
     return work
 
 
-def _run(
-    label: str, first: list[Task[Any]], work: Sequence[_Work], serial: bool, quiet: bool
-) -> list[_Results]:
+def _run(label: str, first: list[Task[Any]], work: Sequence[_Work], serial: bool, quiet: bool) -> list[_Results]:
     tasks = [task for parts in work for part in parts.values() for task in part]
     with progress(label, sum(task.size for task in (*first, *tasks)), quiet) as advance:
         run_tasks(first, advance)
         results = iter(run_tasks(tasks, advance, serial))
     return [
-        {
-            role: [piece for pieces in islice(results, len(part)) for piece in pieces]
-            for role, part in parts.items()
-        }
+        {role: [piece for pieces in islice(results, len(part)) for piece in pieces] for role, part in parts.items()}
         for parts in work
     ]
 
 
 def _surveyed(results: _Results) -> Outcome:
-    return Outcome(
-        merge(results[None]), {role: merge(part).nonzero for role, part in results.items() if role}
-    )
+    return Outcome(merge(results[None]), {role: merge(part).nonzero for role, part in results.items() if role})
 
 
 def _pruned(tallies: Sequence[Tally]) -> Outcome:
@@ -115,7 +104,5 @@ def _pruned(tallies: Sequence[Tally]) -> Outcome:
     for tally in tallies:
         for role, count in tally.companion_nonzero.items():
             counts[role] = counts.get(role, 0) + count
-    before, nonzero, magnitude_before, magnitude = (
-        sum(column) for column in islice(zip(*tallies, strict=True), 4)
-    )
+    before, nonzero, magnitude_before, magnitude = (sum(column) for column in islice(zip(*tallies, strict=True), 4))
     return Outcome(Survey(nonzero, {}), counts, Tally(before, nonzero, magnitude_before, magnitude, counts))

@@ -23,22 +23,14 @@ _WHOLE_SET_PARAMETERS = ("batches", "loader", "dataloader", "data")
 
 def to_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if isinstance(batch, torch.Tensor):
-        return batch.to(
-            device, dtype if batch.is_floating_point() else None, non_blocking=device.type == "cuda"
-        )
+        return batch.to(device, dtype if batch.is_floating_point() else None, non_blocking=device.type == "cuda")
     if isinstance(batch, Mapping):
         return {key: to_device(value, device, dtype) for key, value in batch.items()}
-    return (
-        type(batch)(to_device(item, device, dtype) for item in batch)
-        if type(batch) in (tuple, list)
-        else batch
-    )
+    return type(batch)(to_device(item, device, dtype) for item in batch) if type(batch) in (tuple, list) else batch
 
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
-    weight = next(
-        tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point()
-    )
+    weight = next(tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point())
     return weight.device, weight.dtype
 
 
@@ -58,11 +50,7 @@ class Evaluator:
         """With a world, its processes share the batches."""
         modes = [(layer, layer.training) for layer in module.modules()]
         try:
-            with (
-                torch.no_grad(),
-                own_randomness(),
-                progress("Evaluating", self.data.count, self.quiet) as advance,
-            ):
+            with torch.no_grad(), own_randomness(), progress("Evaluating", self.data.count, self.quiet) as advance:
                 seed_everything(0)
                 return self._measure(module.eval(), world, advance)
         finally:
@@ -73,22 +61,16 @@ class Evaluator:
         def batches(rank: int = 0, processes: int = 1) -> Iterator[Any]:
             for batch in in_order(self.data, self.batch_size, rank, processes):
                 yield to_device(batch, *placement(module))
-                advance(
-                    processes * (1 if self.data.fetch is None else self.batch_size or self.data.batch_size)
-                )
+                advance(processes * (1 if self.data.fetch is None else self.batch_size or self.data.batch_size))
 
-        if self.metric and list(inspect.signature(self.metric).parameters)[1:2] in (
-            [n] for n in _WHOLE_SET_PARAMETERS
-        ):
+        if self.metric and list(inspect.signature(self.metric).parameters)[1:2] in ([n] for n in _WHOLE_SET_PARAMETERS):
             return self._custom(module, batches())
         task: Task | None = None
         totals: list[tuple[Metrics, int]] = []
         for batch in batches(world.rank, world.size) if world else batches():
             if self.metric:
                 count = sample_count(batch)
-                totals.append(
-                    ({name: value * count for name, value in self._custom(module, batch).items()}, count)
-                )
+                totals.append(({name: value * count for name, value in self._custom(module, batch).items()}, count))
                 continue
             with blame(f"Running the model on {describe_batch(batch, self.data)}"):
                 task = task or infer_task(module, batch, self.data, self.task_name)
@@ -107,11 +89,7 @@ class Evaluator:
         assert self.metric is not None
         with blame("The metric"):
             result = self.metric(module, argument)
-            named = (
-                result
-                if isinstance(result, Mapping)
-                else {getattr(self.metric, "__name__", "metric"): result}
-            )
+            named = result if isinstance(result, Mapping) else {getattr(self.metric, "__name__", "metric"): result}
             return {str(name): float(value) for name, value in named.items()}
 
 

@@ -96,9 +96,7 @@ class _Trainer:
         module, device = run.module, run.world.device
         self.runner = module if run.is_sharded else parallel.replicate(module, run.world, run.has_unused)
         self.optimizers = make_optimizers(module, run.recipe, fused=not run.is_sharded)
-        self.rates = [
-            (group, group["lr"]) for optimizer in self.optimizers for group in optimizer.param_groups
-        ]
+        self.rates = [(group, group["lr"]) for optimizer in self.optimizers for group in optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(
             device.type, init_scale=1024, enabled=run.objective.autocast == torch.float16
         )
@@ -152,9 +150,7 @@ class _Trainer:
                 self._end_epoch(epoch, epochs)
                 if standing.step < recipe.steps and (should_save or epoch == 0):
                     self.saving.do(self._save)
-        weights = (
-            standing.best_weights if standing.best_metrics else resume.copy_weights(run.module, self.is_first)
-        )
+        weights = standing.best_weights if standing.best_metrics else resume.copy_weights(run.module, self.is_first)
         is_finite = all(tensor.isfinite().all() for tensor in weights.values())
         was_finite = all(tensor.isfinite().all() for tensor in self.last_good.values())
         diverged = was_finite and not is_finite
@@ -166,10 +162,7 @@ class _Trainer:
         _seed_model(run.world.device, derive_seed(run.order.seed, standing.step, run.world.rank, 0))
         total = 0.0
         for index, part in enumerate(parts):
-            with (
-                blame(f"Step {standing.step + 1}"),
-                parallel.accumulating(self.runner, index == len(parts) - 1),
-            ):
+            with blame(f"Step {standing.step + 1}"), parallel.accumulating(self.runner, index == len(parts) - 1):
                 loss = run.objective(self.runner, part.batch) * part.weight
                 torch.autograd.backward(self.scaler.scale(loss))
             total += loss.item()
@@ -183,9 +176,7 @@ class _Trainer:
         self._update()
         standing.step += 1
         standing.loss = (
-            total
-            if math.isnan(standing.loss)
-            else standing.loss + (total - standing.loss) / min(standing.step, 20)
+            total if math.isnan(standing.loss) else standing.loss + (total - standing.loss) / min(standing.step, 20)
         )
         if standing.step % _LOG_EVERY == 0 or standing.step == 1:
             self._write({"epoch": epoch + 1, "loss": total, "lr": self.rates[0][0]["lr"]})
@@ -200,7 +191,7 @@ class _Trainer:
             self.scaler.unscale_(optimizer)
         if recipe.clip:
             nn.utils.clip_grad_norm_(self.parameters, recipe.clip)
-        add_penalty(self.scales, recipe.bn_l1)
+        add_penalty(self.scales, recipe.bn_l1, recipe.is_auto_penalty)
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
         self.scaler.update()

@@ -56,9 +56,7 @@ class Objective:
 def _scalar(loss: Any) -> torch.Tensor:
     total = sum(loss.values()) if isinstance(loss, Mapping) else loss
     if not isinstance(total, torch.Tensor) or total.numel() != 1 or not total.requires_grad:
-        raise InputError(
-            "--loss must return one number that has a gradient, or a dict of such. Check what it returns."
-        )
+        raise InputError("--loss must return one number that has a gradient, or a dict of such. Check what it returns.")
     return total.reshape(())
 
 
@@ -94,9 +92,7 @@ def accelerate(objective: Objective, module: nn.Module, batch: Any, is_sharded: 
     weights = [p for network in networks for p in network.parameters() if p.ndim == 4]
     for relayout in (True, False) if weights else (False,):
         for weight in weights:
-            weight.data = weight.data.clone(
-                memory_format=torch.channels_last if relayout else torch.contiguous_format
-            )
+            weight.data = weight.data.clone(memory_format=torch.channels_last if relayout else torch.contiguous_format)
         # A `view` after a convolution fails on channels-last tensors, and some operations have no 16-bit form.
         with suppress(RuntimeError), assigned(module, {}):
             objective(module.train(), batch)
@@ -114,16 +110,10 @@ def _autocast_type(objective: Objective, module: nn.Module, batch: Any) -> torch
     if device.type != "cpu":
         return torch.float16
     # Sixteen bits are too coarse for a regression's outputs, and unknown ground under the user's own loss.
-    if (
-        not torch.cpu._is_avx512_bf16_supported()
-        or objective.task is None
-        or objective.task.name == "regression"
-    ):
+    if not torch.cpu._is_avx512_bf16_supported() or objective.task is None or objective.task.name == "regression":
         return None
     if any(hasattr(parameter, "placements") for parameter in module.parameters()):
         return None
     with FlopCounterMode(display=False) as counter, torch.no_grad(), assigned(module, {}):
         objective.task.predict(module.eval(), to_device(batch, device, objective.dtype))
-    return (
-        torch.bfloat16 if counter.get_total_flops() >= 2 * _CPU_BFLOAT16_FROM * sample_count(batch) else None
-    )
+    return torch.bfloat16 if counter.get_total_flops() >= 2 * _CPU_BFLOAT16_FROM * sample_count(batch) else None

@@ -61,10 +61,7 @@ def should_shard(module: nn.Module, world: World, choice: str) -> bool:
     if world.size == 1 or choice != "auto":
         return world.size > 1 and choice == "fsdp"
     needed = _TRAINING_BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in module.parameters())
-    return (
-        world.device.type == "cuda"
-        and needed > torch.cuda.get_device_properties(world.device).total_memory / 2
-    )
+    return world.device.type == "cuda" and needed > torch.cuda.get_device_properties(world.device).total_memory / 2
 
 
 def shard(module: nn.Module, world: World) -> None:
@@ -74,9 +71,7 @@ def shard(module: nn.Module, world: World) -> None:
 
     def blocks(parent: nn.Module) -> Iterator[nn.Module]:
         for child in parent.children():
-            is_block = isinstance(parent, nn.ModuleList | nn.Sequential) and not isinstance(
-                child, nn.ModuleList
-            )
+            is_block = isinstance(parent, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList)
             yield from [child] if is_block and any(child.children()) else blocks(child)
 
     mesh = init_device_mesh(world.device.type, (world.size,))
@@ -85,11 +80,7 @@ def shard(module: nn.Module, world: World) -> None:
 
 
 def replicate(module: nn.Module, world: World, has_unused: bool) -> nn.Module:
-    return (
-        module
-        if world.size == 1
-        else nn.parallel.DistributedDataParallel(module, find_unused_parameters=has_unused)
-    )
+    return module if world.size == 1 else nn.parallel.DistributedDataParallel(module, find_unused_parameters=has_unused)
 
 
 def accumulating(runner: nn.Module, is_last: bool) -> AbstractContextManager[Any]:

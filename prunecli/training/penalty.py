@@ -7,26 +7,19 @@ from torch import nn
 
 from prunecli.errors import InputError
 from prunecli.reporting.report import Scales
-from prunecli.training.parallel import local
+from prunecli.training.parallel import local, whole
 
 # How far `auto` would move a scale over the run if nothing held it, in units of the mean scale.
-_AUTO_PULL = 2.3
+_AUTO_PULL = 5.0
+_PULL_ON_THE_STRONG = 0.3
 _FREE_BELOW = 0.01  # of the layer's largest scale
 _EDGES = (0.001, 0.01, 0.1, 0.3, 1.0)
 
 
 def bn_scales(model: nn.Module) -> dict[str, nn.Parameter]:
     """Of 1-D, 2-D, 3-D and synchronised BatchNorm layers."""
-    norms = {
-        path: layer
-        for path, layer in model.named_modules()
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm)
-    }
-    return {
-        f"{path}.weight".lstrip("."): layer.weight
-        for path, layer in norms.items()
-        if layer.weight is not None
-    }
+    norms = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)}
+    return {f"{path}.weight".lstrip("."): layer.weight for path, layer in norms.items() if layer.weight is not None}
 
 
 def bn_penalty(model: nn.Module, strength: float) -> torch.Tensor:
@@ -41,18 +34,23 @@ def bn_penalty(model: nn.Module, strength: float) -> torch.Tensor:
 def require_scales(model: nn.Module) -> list[nn.Parameter]:
     scales = list(bn_scales(model).values())
     if not scales:
-        raise InputError(
-            "The model has no BatchNorm scales to penalise. Leave the penalty out, and slim with l2."
-        )
+        raise InputError("The model has no BatchNorm scales to penalise. Leave the penalty out, and slim with l2.")
     return scales
 
 
 @torch.no_grad()
-def add_penalty(scales: Sequence[nn.Parameter], strength: float) -> None:
-    """Once a step, after the gradients are accumulated and unscaled."""
+def add_penalty(scales: Sequence[nn.Parameter], strength: float, separates: bool) -> None:
+    """Once a step, after the gradients are accumulated and unscaled.
+
+    A ReLU network can shrink a whole layer at no cost, so an even pull may shrink it without separating it,
+    or a strong one wipe it out. `separates` goes easy on the scales above their layer's mean.
+    """
     for scale in scales:
         if scale.grad is not None:
-            local(scale.grad).add_(local(scale).sign(), alpha=strength)
+            pull = local(scale).sign()
+            if separates:
+                pull *= torch.where(local(scale).abs() > whole(scale).abs().mean(), _PULL_ON_THE_STRONG, 1.0)
+            local(scale.grad).add_(pull, alpha=strength)
 
 
 def auto_strength(scales: Sequence[nn.Parameter], travel: float) -> float:
@@ -64,8 +62,6 @@ def auto_strength(scales: Sequence[nn.Parameter], travel: float) -> float:
 def describe_scales(scales: Sequence[torch.Tensor], strength: float) -> Scales:
     magnitudes = [scale.detach().float().abs().flatten().cpu() for scale in scales]
     everything = torch.cat(magnitudes)
-    counts = torch.bincount(
-        torch.bucketize(everything, torch.tensor(_EDGES), right=True), minlength=len(_EDGES) + 1
-    )
+    counts = torch.bincount(torch.bucketize(everything, torch.tensor(_EDGES), right=True), minlength=len(_EDGES) + 1)
     free = sum(int((layer < _FREE_BELOW * layer.max()).sum()) for layer in magnitudes)
     return Scales(strength, _EDGES, tuple(counts.tolist()), free / len(everything))

@@ -31,7 +31,7 @@ class Recipe:
     warmup: float
     clip: float
     bn_l1: float
-    separate_scales: bool  # Adam would normalise the automatic penalty away, so the scales get SGD
+    is_auto_penalty: bool
 
     def rate_factor(self, step: int) -> float:
         return _rate_factor(self.schedule, self.warmup, self.steps, step)
@@ -45,30 +45,21 @@ def _rate_factor(schedule: str, warmup: float, steps: int, step: int) -> float:
     return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]
 
 
-def make_recipe(
-    module: nn.Module, data: Data, order: Order, settings: FinetuneSpec, may_use_sgd: bool
-) -> Recipe:
+def make_recipe(module: nn.Module, data: Data, order: Order, settings: FinetuneSpec, may_use_sgd: bool) -> Recipe:
     """BatchNorm classifiers train best with SGD; AdamW is the safe choice for everything else."""
     per_epoch = order.steps_per_epoch(data)
     default_epochs = min(math.ceil(400 / per_epoch), 10) * (3 if settings.from_scratch else 1)
     steps = settings.steps or per_epoch * (settings.epochs or default_epochs)
     has_attention = any("Attention" in type(layer).__name__ for layer in module.modules())
-    optimizer = settings.optimizer or (
-        "sgd" if may_use_sgd and bn_scales(module) and not has_attention else "adamw"
-    )
+    optimizer = settings.optimizer or ("sgd" if may_use_sgd and bn_scales(module) and not has_attention else "adamw")
     is_sgd = optimizer == "sgd"
     lr = settings.lr if settings.lr is not None else _default_rate(module, is_sgd, per_epoch, order, settings)
-    warmup = (
-        settings.warmup if settings.warmup is not None else 0.0 if settings.schedule == "constant" else 0.15
-    )
-    separate_scales = settings.bn_l1 == "auto" and not is_sgd
+    warmup = settings.warmup if settings.warmup is not None else 0.0 if settings.schedule == "constant" else 0.15
     strength = 0.0 if settings.bn_l1 in (None, "auto") else float(settings.bn_l1 or 0)
     scales = require_scales(module) if strength or settings.bn_l1 == "auto" else []
     if settings.bn_l1 == "auto":
         factors = sum(_rate_factor(settings.schedule, warmup, steps, step) for step in range(steps))
-        strength = auto_strength(
-            scales, (lr if is_sgd else _SCALE_RATE) * factors / (1 - settings.momentum) or 1
-        )
+        strength = auto_strength(scales, (lr if is_sgd else _SCALE_RATE) * factors / (1 - settings.momentum) or 1)
     decay = settings.weight_decay if settings.weight_decay is not None else 5e-4 if is_sgd else 0.01
     return Recipe(
         steps,
@@ -83,13 +74,11 @@ def make_recipe(
         warmup,
         settings.clip if settings.clip is not None else 0.0 if is_sgd else 1.0,
         strength,
-        separate_scales,
+        settings.bn_l1 == "auto",
     )
 
 
-def _default_rate(
-    module: nn.Module, is_sgd: bool, per_epoch: int, order: Order, settings: FinetuneSpec
-) -> float:
+def _default_rate(module: nn.Module, is_sgd: bool, per_epoch: int, order: Order, settings: FinetuneSpec) -> float:
     if is_sgd:
         rate = 0.1 * min(order.batch_size * order.accumulate / 128, 4)
     else:  # larger models need smaller steps
@@ -99,7 +88,8 @@ def _default_rate(
 
 
 def make_optimizers(module: nn.Module, recipe: Recipe, fused: bool) -> list[torch.optim.Optimizer]:
-    scales = set(bn_scales(module).values()) if recipe.separate_scales else set()
+    # Adam would normalise the automatic penalty away, so there the scales get an SGD of their own.
+    scales = set(bn_scales(module).values()) if recipe.is_auto_penalty and recipe.optimizer != "sgd" else set()
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     if not trained:
         raise InputError("Every parameter of the model is frozen. Set requires_grad on some.")

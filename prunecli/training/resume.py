@@ -38,17 +38,13 @@ def optimizer_states(optimizers: Sequence[torch.optim.Optimizer]) -> list[dict[s
     states = [optimizer.state_dict() for optimizer in optimizers]
     for state in states:
         state["state"] = {
-            index: {
-                name: whole(value).cpu() if torch.is_tensor(value) else value for name, value in own.items()
-            }
+            index: {name: whole(value).cpu() if torch.is_tensor(value) else value for name, value in own.items()}
             for index, own in state["state"].items()
         }
     return states
 
 
-def set_optimizer_states(
-    optimizers: Sequence[torch.optim.Optimizer], states: Sequence[dict[str, Any]]
-) -> None:
+def set_optimizer_states(optimizers: Sequence[torch.optim.Optimizer], states: Sequence[dict[str, Any]]) -> None:
     for optimizer, state in zip(optimizers, states, strict=True):
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         for index, own in state["state"].items():
@@ -69,15 +65,7 @@ def load_state(path: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
     try:
         state: dict[str, Any] = torch.load(path, weights_only=True)
         saved = state["identity"] if state["version"] == _VERSION else {}
-    except (
-        RuntimeError,
-        pickle.UnpicklingError,
-        EOFError,
-        KeyError,
-        TypeError,
-        IndexError,
-        OSError,
-    ) as error:
+    except (RuntimeError, pickle.UnpicklingError, EOFError, KeyError, TypeError, IndexError, OSError) as error:
         raise InputError(f"{path} is damaged. Start again with --force.") from error
     for name, value in identity.items():
         if saved.get(name) != value:

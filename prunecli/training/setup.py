@@ -12,7 +12,7 @@ from torch import nn
 from prunecli.data.source import Data, Order, in_order
 from prunecli.errors import InputError
 from prunecli.models.huggingface import is_hugging_face
-from prunecli.models.loader import Model
+from prunecli.models.model import Model
 from prunecli.models.resize import assigned
 from prunecli.spec import DataSpec, FinetuneSpec
 from prunecli.training import parallel
@@ -39,9 +39,7 @@ def prepare(
 ) -> tuple[Run, Metrics | None]:
     """The run, and the model's scores before it. `resets` draws new weights in the checkpoint's shapes."""
     module = model.module
-    contiguous = [
-        parameter for parameter in module.parameters() if parameter.ndim == 4 and parameter.is_contiguous()
-    ]
+    contiguous = [parameter for parameter in module.parameters() if parameter.ndim == 4 and parameter.is_contiguous()]
     resources.callback(_restore, [(layer, layer.training) for layer in module.modules()], contiguous)
     masked = pruned_weights(module, recorded_masks) if resets or not settings.from_scratch else {}
     if resets:
@@ -73,9 +71,7 @@ def prepare(
         "distillation": teacher is not None,
         "validation": evaluator is not None,
     }
-    run = Run(
-        module, objective, data, order, recipe, masked, evaluator, world, is_sharded, has_unused, identity
-    )
+    run = Run(module, objective, data, order, recipe, masked, evaluator, world, is_sharded, has_unused, identity)
     return run, None if settings.from_scratch else before
 
 

@@ -96,11 +96,7 @@ def infer_task(module: nn.Module, batch: Any, data: Data, named: str | None) -> 
     options = {"use_cache": False} if is_causal else {}
     output = main_output(call(module, inputs, options))
     first = next(tensors_in(inputs))
-    if (
-        named == "language"
-        or is_causal
-        or (target is None and output.ndim == 3 and not first.is_floating_point())
-    ):
+    if named == "language" or is_causal or (target is None and output.ndim == 3 and not first.is_floating_point()):
         return Task("language", options)
     if not isinstance(target, torch.Tensor):
         raise InputError(

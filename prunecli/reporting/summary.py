@@ -1,0 +1,93 @@
+"""The totals that end a report."""
+
+import json
+from collections.abc import Callable
+
+from prunecli.errors import printable
+from prunecli.reporting.layout import wrap
+from prunecli.reporting.report import Report, Scales, Training
+
+
+def summary_blocks(report: Report, width: int, verbose: bool) -> list[list[str]]:
+    totals = [*_training(report.training), *_ranking(report, width, verbose), *_summary(report), *_metrics(report)]
+    return [totals, _scales(report.scales) if report.scales and (report.scales.bn_l1 or verbose) else []]
+
+
+def _ranking(report: Report, width: int, verbose: bool) -> list[str]:
+    if report.channels is None:
+        return []
+    channels, cfg = report.channels, json.dumps(report.cfg)
+    threshold = "" if report.threshold is None else f", threshold {report.threshold:.4g}"
+    cfg_lines = wrap(f"{'cfg':<12}{cfg}", width, " " * 12)
+    return [
+        f"{'Importance':<12}{report.importance}{threshold}",
+        f"{'Channels':<12}{channels.prunable:,} -> {channels.kept:,} ({channels.kept / channels.prunable:.1%})",
+        *(cfg_lines if verbose or len(cfg_lines) <= 5 else [f"{'cfg':<12}-v or --json shows it"]),
+    ]
+
+
+def _summary(report: Report) -> list[str]:
+    lines = []
+    if covered := report.coverage:
+        verb = "Pruned" if report.command == "sparsify" else "Eligible"
+        retained = f", {covered.retained:.1%} of the magnitude left" if covered.retained is not None else ""
+        tensors = f"{covered.tensors:,} tensor{'s' * (covered.tensors != 1)}"
+        lines.append(f"{verb:<12}{tensors} at {covered.density:.1%} density{retained}")
+    before, after = report.before or report.totals, report.totals
+    if before is None or after is None:
+        return lines
+    lines.append(_change("Parameters", before.parameters, after.parameters, "{:,}".format))
+    if report.coverage or (report.training and report.training.masked_tensors):
+        counts = dict.fromkeys(f"{totals.nonzero:,} ({totals.density:.1%})" for totals in (before, after))
+        lines.append(f"{'Non-zero':<12}{' -> '.join(counts)}")
+    if before.macs and after.macs:
+        lines.append(_change("MACs", before.macs, after.macs, "{:,}".format))
+    return [*lines, _change("Size", before.bytes, after.bytes, _size)]
+
+
+def _metrics(report: Report) -> list[str]:
+    before, after = report.metrics_before or {}, report.metrics or {}
+    return [
+        printable(f"{name:<11} ") + " -> ".join(f"{scores[name]:.5g}" for scores in (before, after) if name in scores)
+        for name in {**before, **after}
+    ]
+
+
+def _training(training: Training | None) -> list[str]:
+    if training is None:
+        return []
+    processes = f" in {training.processes} processes" if training.processes > 1 else ""
+    lines = [
+        f"{'Training':<12}{training.steps:,} steps of {training.batch_size} samples ({training.epochs:.3g} epochs)",
+        f"{'Optimizer':<12}{training.optimizer}, peak rate {training.lr:.3g}",
+        f"{'Device':<12}{training.device}{processes}, {training.precision}",
+    ]
+    if training.masked_tensors:
+        lines.append(f"{'Masks':<12}held on {training.masked_tensors} tensors")
+    if training.kept_step is not None:
+        best = f"; step {training.kept_step:,} scored best and was kept" * (training.kept_step < training.steps)
+        lines.append(f"{'Took':<12}{training.seconds:.1f} s{best}")
+    if training.log:
+        lines.append(f"{'Log':<12}{training.log}")
+    return list(map(printable, lines))
+
+
+def _scales(scales: Scales) -> list[str]:
+    labels = [*(f"< {edge:g}" for edge in scales.edges), f">= {scales.edges[-1]:g}"]
+    total = sum(scales.counts)
+    bars = [
+        f"  {label:>8} {count:>6,} {'#' * round(50 * count / total)}".rstrip()
+        for label, count in zip(labels, scales.counts, strict=True)
+    ]
+    verdict = f"{scales.free:.0%} of the channels are under 1% of their layer's largest: free to cut."
+    return [f"BatchNorm scales, after a penalty of {scales.bn_l1:.3g}", *bars, verdict]
+
+
+def _change(label: str, before: int, after: int, show: Callable[[int], str]) -> str:
+    change = "" if show(before) == show(after) else f" -> {show(after)} ({after / max(before, 1):.1%})"
+    return f"{label:<12}{show(before)}{change}"
+
+
+def _size(count: int) -> str:
+    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("kB", 0)) if count >= pair[1])
+    return f"{count / (scale or 1e3):.1f} {unit}"
