@@ -193,3 +193,49 @@ def test_segmentation_from_an_iterable_of_dicts():
     report = prunecli.finetune(model, train=Stream(), val=Stream(), batch_size=8, epochs=20, lr=0.1)
     assert report.metrics["top1"] == pytest.approx(100 * (model(x).argmax(1) == x.argmax(1)).float().mean().item())
     assert report.metrics["top1"] > 90
+
+
+def labelled(x, y):
+    return torch.utils.data.TensorDataset(x, y)
+
+
+@pytest.mark.parametrize(
+    ("shape", "ending", "labels"),
+    [
+        ((1,), nn.Sigmoid(), lambda x: (x[:, 0] > 0).long()),
+        ((1,), nn.Identity(), lambda x: (x > 0).float()),
+        ((5,), nn.Identity(), lambda x: (x > 0).long()),
+        ((1, 4, 4), nn.Identity(), lambda x: (x > 0).long()),
+        ((1, 4, 4), nn.Sigmoid(), lambda x: (x[:, 0] > 0).float()),
+        ((5,), nn.Identity(), lambda x: torch.eye(5)[x.argmax(1)]),
+        ((5,), nn.Softmax(1), lambda x: x.argmax(1)),
+        ((3, 4, 4), nn.Identity(), lambda x: x.argmax(1, keepdim=True)),
+    ],
+    ids=["sigmoid", "float", "multi-label", "mask", "sigmoid mask", "one-hot", "softmax", "pixels"],
+)
+def test_a_perfect_classifier_scores_100_whatever_the_labels_form(shape, ending, labels):
+    x = 50 * torch.randn(64, *shape)
+    metrics = prunecli.report(nn.Sequential(nn.PReLU(init=1), ending), val=labelled(x, labels(x))).metrics
+    assert metrics["top1"] == 100 and metrics["loss"] < 0.1
+
+
+def test_labels_that_are_already_the_next_tokens():
+    model, tokens = save_text_model(transformers.GPT2LMHeadModel), torch.randint(8, (6, 9))
+    paired = prunecli.report(model, val=labelled(tokens[:, :-1], tokens[:, 1:])).metrics
+    assert paired["loss"] == pytest.approx(model(tokens, labels=tokens).loss.item(), rel=1e-5)
+
+
+def test_sixteen_bit_images_are_scaled():
+    Path("val/a").mkdir(parents=True)
+    Image.fromarray(np.full((8, 8), 51 * 257, np.uint16)).save("val/a/0.png")
+    x, _ = seen_by(nn.Conv2d(1, 1, 1), val="val", input_shape="1,1,8,8")
+    torch.testing.assert_close(x, torch.full((1, 1, 8, 8), 0.2))
+
+
+def test_a_baseline_borrows_the_model_and_its_input(cli):
+    write_images("val", "ab")
+    save(torchvision.models.squeezenet1_1(num_classes=2).state_dict())
+    flags = ("--model", "torchvision:squeezenet1_1", "--model-arg", "num_classes=2", "--input-shape", "1,3,40,40")
+    cli.json("finetune", "model.pt", *flags, "--train", "val", "--steps", 1, "--lr", 0)
+    report = cli.json("report", "model.tuned.pt", "--baseline", "model.pt", "--val", "val", "--max-drop", 0)
+    assert report["metrics"] == report["metrics_before"]

@@ -349,3 +349,57 @@ def test_cuda_is_taken_with_mixed_precision(cli):
     training = cli.json("finetune", "model.sparse.pt", *PLAIN, *DATA, "--val", "train.npz")["training"]
     assert training["device"] == "cuda" and training["precision"].endswith("16")
     cli.json("report", "model.sparse.tuned.pt", "--check", "2:4")
+
+
+def test_under_the_penalty_the_last_epoch_is_kept(cli):
+    network("normed")
+    report = cli.json("finetune", "model.pt", *NORMED, *DATA, "--epochs", 3, "--bn-l1", 5, "--val", "train.npz")
+    assert report["training"]["kept_step"] == report["training"]["steps"]
+
+
+def test_key_reaches_the_baseline_and_only_an_ema_is_overwritten(cli):
+    trained, other = load_code("tiny.py:plain")(), network("plain").state_dict()
+    prunecli.finetune(trained, train="train.npz", epochs=20, lr=0.01)
+    save({"model": other, "teacher": copy.deepcopy(other), "ema": trained.state_dict()})
+    scored = cli.json("report", "model.pt", *PLAIN, "--key", "ema", "--baseline", "model.pt", "--val", "train.npz")
+    assert scored["metrics"] == scored["metrics_before"] and scored["metrics"]["top1"] > 90
+    cli.json("finetune", "model.pt", *PLAIN, *DATA, "--key", "model", "--steps", 2)
+    result = torch.load("model.tuned.pt")
+    assert_pruned(other, result["teacher"], {})
+    assert_pruned(result["model"], result["ema"], {})
+
+
+def test_the_data_and_the_teacher_are_never_replaced(cli):
+    save(network("plain").state_dict(), "teacher.pt")
+    for name in ("teacher.pt", "train.npz"):
+        flags = ("--teacher", "teacher.pt", "-o", name, "--force")
+        cli.fails("finetune", "model.pt", *PLAIN, *DATA, *flags, saying="which is an input")
+
+
+def test_a_live_module_keeps_even_a_layer_that_was_emptied():
+    model = load_code("tiny.py:plain")()
+    model[2].weight.data *= 1e-6
+    prunecli.sparsify(model, pattern="unstructured", density=0.5, scope="global")
+    prunecli.finetune(model, train="train.npz", steps=3)
+    assert not model[2].weight.any()
+
+
+def test_keep_sparse_masks_the_gradients_of_a_closure(data):
+    model = nn.Linear(16, 8)
+    prunecli.sparsify(model)
+    optimizer, densities = torch.optim.LBFGS(model.parameters()), []
+
+    def closure():
+        densities.append(float((model.weight != 0).float().mean()))
+        optimizer.zero_grad()
+        (loss := F.cross_entropy(model(data[0]), data[1])).backward()
+        return loss
+
+    prunecli.keep_sparse(model, optimizer)
+    optimizer.step(closure)
+    assert len(densities) > 2 and set(densities) == {0.5}
+
+
+def test_a_loader_whose_last_batch_is_one_sample(data):
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data), 51)
+    assert prunecli.finetune(load_code("tiny.py:normed")(), train=loader, epochs=2).training.steps == 10

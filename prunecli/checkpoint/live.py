@@ -1,6 +1,6 @@
 """A live `nn.Module` as a checkpoint, and torch tensors to and from lazy ones. This imports torch."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,9 @@ from prunecli.checkpoint.modules import ObjectReader, flatten_module, module_inf
 from prunecli.checkpoint.table import Checkpoint, ModuleInfo
 from prunecli.checkpoint.tensor import Tensor, contiguous
 from prunecli.errors import InputError
+
+# Set on a live parameter that was pruned, for training to hold its zeros however few or many they are.
+PRUNED_MARK = "_prunecli_pruned"
 
 
 class Viewer:
@@ -57,6 +60,12 @@ def write_module(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         for key, tensor in tensors.items():
             path, _, name = key.rpartition(".")
             getattr(module.get_submodule(path), name).copy_(to_torch(tensor))
+
+
+def mark_pruned(module: nn.Module, pruned: Collection[str]) -> None:
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name in pruned:
+            setattr(parameter, PRUNED_MARK, True)
 
 
 def to_torch(tensor: Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """`.npz` and `.safetensors` files with `x` and optionally `y`."""
 
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +32,7 @@ def read_arrays(path: Path, model: Model) -> Data:
         x = x.reshape(len(x), *expected)  # a single channel is often left out
     is_tokens = not x.is_floating_point() and takes_tokens(model.module)
     is_bytes = x.dtype == torch.uint8 and not is_tokens
-    label_range = None
-    if y is not None and not y.is_floating_point():
-        y = y.long()
-        labels = y[y != -100]  # torch's mark for a position to ignore
-        label_range = (int(labels.min()), int(labels.max())) if labels.numel() else None
+    y = y if y is None or y.is_floating_point() else y.long()
 
     def fetch(indices: Indices, seed: int | None) -> tuple[torch.Tensor, torch.Tensor | None]:
         rows = torch.from_numpy(np.ascontiguousarray(indices))
@@ -44,7 +41,7 @@ def read_arrays(path: Path, model: Model) -> Data:
 
     notes = [f"The bytes in {path.name} were scaled to between 0 and 1."] * is_bytes
     batch_size = 16 if is_tokens else batch_size_for(x[0].numel())
-    return Data(str(path), len(x), fetch, batch_size=batch_size, label_range=label_range, notes=notes)
+    return Data(str(path), len(x), fetch, batch_size=batch_size, targets=y, notes=notes)
 
 
 def _load(path: Path) -> dict[str, torch.Tensor]:
@@ -55,7 +52,7 @@ def _load(path: Path) -> dict[str, torch.Tensor]:
                 arrays = {name: torch.from_numpy(archive[name]) for name in ("x", "y") if name in names}
         else:
             names = list(arrays := load_file(path))
-    except (ValueError, TypeError, EOFError, OSError, zipfile.BadZipFile, SafetensorError) as error:
+    except (ValueError, TypeError, EOFError, OSError, zipfile.BadZipFile, zlib.error, SafetensorError) as error:
         raise InputError(f"Cannot read {path} as arrays of numbers ({error}). Save it again.") from error
     if "x" not in names:
         raise InputError(f"{path} has {some_of(names) or 'nothing'} but no `x`. Name the inputs x and the labels y.")

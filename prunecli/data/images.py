@@ -27,7 +27,9 @@ _THREADS = 8
 
 
 def class_folders(folder: Path) -> list[str]:
-    return sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and not entry.name.startswith("."))
+    return sorted(
+        entry.name for entry in os.scandir(folder) if entry.is_dir() and not entry.name.startswith((".", "__"))
+    )
 
 
 def read_images(folder: Path, model: Model, settings: DataSpec, fallback_classes: Sequence[str]) -> Data:
@@ -77,7 +79,7 @@ def read_images(folder: Path, model: Model, settings: DataSpec, fallback_classes
         len(files),
         fetch,
         batch_size=batch_size_for(3 * steps.size[0] * steps.size[1]),
-        label_range=None if labels is None else (int(labels.min()), int(labels.max())),
+        targets=None if labels is None else torch.from_numpy(labels),
         guessed_classes=guessed,
         notes=notes,
     )
@@ -139,7 +141,8 @@ def _decode(path: Path, steps: Preprocessing, generator: np.random.Generator | N
     with Image.open(path) as file:
         if generator is not None:  # a large JPEG decodes several times faster at the scale that the crop needs
             file.draft(mode, (ceil(width / sqrt(_SMALLEST_CROP)), ceil(height / sqrt(_SMALLEST_CROP))))
-        image = file.convert(mode)
+        # Converting would clip 16-bit pixels, not scale them.
+        image = (file.point(lambda value: value / 257) if file.mode.startswith("I") else file).convert(mode)
     if generator is not None:
         area, ratio = (
             generator.uniform(_SMALLEST_CROP, 1) * image.width * image.height,

@@ -54,6 +54,8 @@ def _from_code(given: Any, name: str, settings: DataSpec) -> Data:
             raise InputError(f"{name} gave {type(source).__name__}. It must give a Dataset or a DataLoader.")
         is_stream = is_loader and isinstance(source.dataset, IterableDataset) and not isinstance(source.dataset, Sized)
         count = sum(1 for _ in source) if is_stream else len(source)
+        if count and is_stream and next(iter(source), None) is None:
+            raise InputError(f"{name} can be read only once. Start its stream afresh in `__iter__`.")
         if not count:
             raise InputError(f"{name} has no samples. Check what it returns.")
         if is_loader:

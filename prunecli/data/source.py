@@ -1,7 +1,7 @@
 """A data set as the rest of prunecli sees it, and the order in which its batches come."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -24,7 +24,7 @@ class Data:
     fetch: Callable[[Indices, int | None], Any] | None = None  # given a seed, it augments
     loader: Iterable[Any] | None = None
     batch_size: int = 32  # what suits samples of this size
-    label_range: tuple[int, int] | None = None
+    targets: torch.Tensor | None = None  # all of them, where that is cheap, so that they can be checked at once
     guessed_classes: Sequence[str] = ()  # folder names that are the classes only if they are all there
     notes: list[str] = field(default_factory=list)
 
@@ -52,7 +52,10 @@ class Order:
         """A last, smaller step is left out: BatchNorm cannot train on a single sample."""
         if data.loader is None:
             return max(data.count // (self.batch_size * self.accumulate), 1)
-        return max(data.count // (self.accumulate * self._loader_stride(data)), 1)
+        loader: Any = data.loader
+        is_sampled = isinstance(loader.sampler, Sized) and loader.batch_size and not loader.drop_last
+        has_straggler = bool(is_sampled and len(loader.sampler) % loader.batch_size == 1)
+        return max((data.count - has_straggler) // (self.accumulate * self._loader_stride(data)), 1)
 
     def steps(self, data: Data, epoch: int, first: int) -> Iterator[list[Part]]:
         return (self._fetched if data.loader is None else self._loaded)(data, epoch, first)

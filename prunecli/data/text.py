@@ -89,7 +89,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 row = None
             if not isinstance(row, dict) or not isinstance(row.get("text"), str):
                 raise InputError(f'{path}, line {number}: expected an object such as {{"text": "..."}}.')
-            yield number, row
+            yield number, row | {"text": row["text"].encode(errors="replace").decode()}  # half an emoji is no text
 
 
 def _labelled(path: Path, tokenizer: Any, length: int, model: Model, scratch: File) -> Data:
@@ -105,7 +105,7 @@ def _labelled(path: Path, tokenizer: Any, length: int, model: Model, scratch: Fi
         label = names.get(row["label"]) if isinstance(row.get("label"), str) else row.get("label")
         if not isinstance(label, int) or abs(label) > 1 << 31:
             raise InputError(f"{path}, line {number}: `label` must be a class number or one of {list(names)[:5]}.")
-        text = row["text"].encode(errors="replace")
+        text = row["text"].encode()
         scratch.write(ends[-1], text or b" ")
         ends.append(ends[-1] + max(len(text), 1))
         labels.append(label)
@@ -117,4 +117,4 @@ def _labelled(path: Path, tokenizer: Any, length: int, model: Model, scratch: Fi
         inputs = tokenizer(texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
         return dict(inputs), torch.tensor([labels[i] for i in indices])
 
-    return Data(str(path), len(labels), fetch, batch_size=16, label_range=(min(labels), max(labels)))
+    return Data(str(path), len(labels), fetch, batch_size=16, targets=torch.tensor(labels))

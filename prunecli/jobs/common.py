@@ -1,6 +1,8 @@
 """What the commands do alike before they start."""
 
+import os
 import sys
+from pathlib import Path
 
 from prunecli.checkpoint.destination import Destination
 from prunecli.checkpoint.reader import Source
@@ -28,3 +30,10 @@ def recovery_advice(checkpoint: Checkpoint, destination: Destination | None) -> 
     if destination is None or checkpoint.path is None:
         return f"{warning} Next, train it with `prunecli.finetune`."
     return f"{warning} Next: prunecli finetune {destination.path} --train DATA --teacher {checkpoint.source}"
+
+
+def protect_inputs(destination: Destination | None, *inputs: object) -> None:
+    """The data, the teacher and the spec are inputs too."""
+    for path in (Path(given).expanduser() for given in inputs if isinstance(given, str | os.PathLike)):
+        if destination and path.exists() and path.resolve().is_relative_to(destination.path.resolve()):
+            raise InputError(f"The output would replace {path}, which is an input. Choose another with -o.")

@@ -11,14 +11,13 @@ from typing import Any, Unpack
 from torch import nn
 
 from prunecli.checkpoint.destination import Destination, check_replaceable, choose_destination
-from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.data.reference import open_data
 from prunecli.data.source import own_randomness, seed_everything
 from prunecli.errors import InputError
-from prunecli.jobs.common import find_spec
-from prunecli.jobs.modelling import model_of
+from prunecli.jobs.common import find_spec, protect_inputs
+from prunecli.jobs.modelling import borrowed_settings, model_of, open_counterpart
 from prunecli.jobs.tuned import describe_run, finish
 from prunecli.jobs.validation import Flags, make_evaluator, settings_from
 from prunecli.models.loader import copy_of, fresh_model, pick_device
@@ -96,6 +95,7 @@ def finetune(
         if settings.output or not isinstance(source, nn.Module):
             name = settings.output or (None if opened.path else "model.tuned.pt")
             destination = choose_destination(opened, name, "tuned", force or dry_run)
+            protect_inputs(destination, settings.teacher, data_settings.train, data_settings.val, spec_name)
         state_path, log_path = _companions(destination, opened, may_exist=force or resume or dry_run)
 
         custom_loss = load_code(settings.loss) if isinstance(settings.loss, str) else settings.loss
@@ -107,10 +107,9 @@ def finetune(
             open_data(data_settings.train, model, data_settings, resources),
             evaluator,
             custom_loss,
-            _teacher(settings.teacher, model_settings, model, resources),
+            _teacher(settings.teacher, settings.key, model_settings, model, resources),
             settings,
             data_settings,
-            _recorded_masks(opened, model),
             world,
             resources,
             resets=settings.from_scratch and source is not None,
@@ -167,21 +166,11 @@ def _as_metric(custom_loss: Callable[..., Any] | None) -> Callable[..., Any] | N
     return loss if custom_loss else None
 
 
-def _teacher(source: "Source | None", settings: ModelSpec, student: Model, resources: ExitStack) -> nn.Module | None:
-    """A dense checkpoint seldom says which model it is, so it borrows the student's."""
+def _teacher(
+    source: "Source | None", key: str | None, settings: ModelSpec, student: Model, resources: ExitStack
+) -> nn.Module | None:
     if source is None or isinstance(source, nn.Module):
         teacher: nn.Module | None = copy_of(source)
         return teacher
-    opened = open_checkpoint(source, None, resources)
-    names_itself = opened.state_dicts[0].config or (opened.manifest and "ref" in opened.manifest.model)
-    if names_itself:
-        settings = replace(settings, ref=None, args={})
-    elif settings.ref is None and not opened.state_dicts[0].modules:
-        reference, arguments = student.record.get("ref") or student.module, student.record.get("args", {})
-        settings = replace(settings, ref=reference, args=arguments, input_shape=list(student.shapes) or None)
-    return model_of(opened, source, settings).module
-
-
-def _recorded_masks(checkpoint: Checkpoint, model: Model) -> set[str]:
-    recorded, binding = (checkpoint.manifest or Manifest()).tensors, model.copies[0]
-    return {key for key in binding.keys if binding.name(key) in recorded}
+    opened = open_counterpart(source, key, resources)
+    return model_of(opened, source, borrowed_settings(opened, settings, student)).module

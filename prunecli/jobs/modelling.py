@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from prunecli.checkpoint.reader import Source
+from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
 from prunecli.spec import ModelSpec, override
@@ -70,3 +71,24 @@ def with_model(checkpoint: Checkpoint, model: "Model | None") -> tuple[Checkpoin
     state_dicts = tuple(replace(d, modules={**d.modules, **modules.get(d, {})}) for d in checkpoint.state_dicts)
     macs = trace(model, with_training=False).macs if model.can_run else None
     return replace(checkpoint, state_dicts=state_dicts), macs
+
+
+def open_counterpart(source: Source, key: str | None, resources: ExitStack) -> Checkpoint:
+    """A teacher or a baseline. --key picks its state dict too, if it has several."""
+    opened = open_checkpoint(source, None, resources)
+    return open_checkpoint(source, key, resources) if key and len(opened.state_dicts) > 1 else opened
+
+
+def borrowed_settings(checkpoint: Checkpoint, settings: ModelSpec, model: "Model") -> ModelSpec:
+    """A counterpart gets the model's input, and its architecture unless it names its own."""
+    settings = replace(settings, input_shape=list(model.shapes) if model.has_given_shape else None)
+    if checkpoint.state_dicts[0].config or (checkpoint.manifest and "ref" in checkpoint.manifest.model):
+        return replace(settings, ref=None, args={})
+    if settings.ref is not None or checkpoint.state_dicts[0].modules:
+        return settings
+    return replace(
+        settings,
+        ref=model.record.get("ref") or model.module,
+        args=model.record.get("args", {}),
+        input_shape=list(model.shapes) or None,
+    )

@@ -44,10 +44,11 @@ def commit(
         return _publish(output.draft, output.stage, destination, manifest)
     from torch import nn
 
-    from prunecli.checkpoint.live import write_module
+    from prunecli.checkpoint.live import mark_pruned, write_module
 
     assert isinstance(source, nn.Module)
     write_module(source, output.draft.targets)
+    mark_pruned(source, manifest.tensors if manifest else ())
     if destination is None:
         return None
     return write(open_checkpoint(source, None, resources), destination, manifest, resources, quiet=True)[0]

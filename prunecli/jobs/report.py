@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
 from prunecli.jobs.common import choose_source, find_spec
-from prunecli.jobs.modelling import optional_model, with_model
+from prunecli.jobs.modelling import borrowed_settings, model_of, open_counterpart, optional_model, with_model
 from prunecli.jobs.validation import Flags, compare, settings_from
 from prunecli.pattern import MAX_GROUP, Structured, parse_structured, require_structured
 from prunecli.reporting import density
@@ -19,6 +19,9 @@ from prunecli.sparsity import sweep
 from prunecli.sparsity.plan import plan, require_coverage
 from prunecli.sparsity.survey import USUAL_GROUPS
 from prunecli.spec import PathLike, ReportSpec, Section, Selection, inherit, override
+
+if TYPE_CHECKING:
+    from prunecli.models.model import Model
 
 
 def report(
@@ -58,12 +61,9 @@ def report(
     if settings.max_drop is not None and (settings.baseline is None or data_settings.val is None):
         raise InputError("--max-drop compares scores. Add --baseline with the dense checkpoint, and --val.")
 
-    def measure(source: Source, settings: ReportSpec) -> Report:
-        with ExitStack() as resources:
-            opened = open_checkpoint(source, settings.key, resources, quiet)
-            model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)
-            opened, macs = with_model(opened, model)
-            result, scores = (describe(opened, settings, quiet), compare(model, data_settings, resources, quiet))
+    def measure(opened: Checkpoint, model: "Model | None", settings: ReportSpec) -> Report:
+        opened, macs = with_model(opened, model)
+        result, scores = describe(opened, settings, quiet), compare(model, data_settings, resources, quiet)
         return replace(
             result,
             spec=spec_name,
@@ -72,10 +72,14 @@ def report(
             notes=(*result.notes, *(scores.evaluator.data.notes if scores else ())),
         )
 
-    result = measure(source, settings)
-    if settings.baseline is None:
-        return result
-    dense = measure(settings.baseline, ReportSpec())
+    with ExitStack() as resources:
+        opened = open_checkpoint(source, settings.key, resources, quiet)
+        model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)
+        if settings.baseline is None:
+            return measure(opened, model, settings)
+        other = open_counterpart(settings.baseline, settings.key, resources)
+        other_model = model and model_of(other, settings.baseline, borrowed_settings(other, model_settings, model))
+        result, dense = measure(opened, model, settings), measure(other, other_model, ReportSpec())
     result = replace(result, before=dense.totals, metrics_before=dense.metrics)
     if settings.max_drop is None or result.metrics is None or dense.metrics is None:
         return result

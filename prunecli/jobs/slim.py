@@ -19,7 +19,7 @@ from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError, some_of
 from prunecli.jobs import output as outputs
-from prunecli.jobs.common import choose_source, find_spec, recovery_advice
+from prunecli.jobs.common import choose_source, find_spec, protect_inputs, recovery_advice
 from prunecli.jobs.modelling import model_of
 from prunecli.jobs.report import describe
 from prunecli.jobs.validation import Flags, compare, settings_from
@@ -83,6 +83,7 @@ def slim(
         destination = None
         if opened.path or settings.output:
             destination = choose_destination(opened, settings.output, "slim", force or dry_run)
+        protect_inputs(destination, data_settings.val, spec_name)
         model = model_of(opened, source, model_settings)
         comparison = compare(model, data_settings, resources, quiet)
         graph = find_groups(trace(model), model)

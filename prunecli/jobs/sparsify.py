@@ -12,7 +12,7 @@ from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
 from prunecli.jobs import output as outputs
-from prunecli.jobs.common import choose_source, find_spec, recovery_advice
+from prunecli.jobs.common import choose_source, find_spec, protect_inputs, recovery_advice
 from prunecli.jobs.modelling import optional_model, with_model
 from prunecli.jobs.restore import restored_copy
 from prunecli.jobs.validation import Flags, compare, settings_from
@@ -74,6 +74,7 @@ def sparsify(
     with ExitStack() as resources:
         opened = open_checkpoint(source, settings.key, resources, quiet)
         destination = _destination(opened, settings, force or dry_run)
+        protect_inputs(destination, data_settings.val, spec_name)
         if settings.remask:
             opened = restored_copy(opened, settings.key, None if dry_run else destination, resources, quiet)
         model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)

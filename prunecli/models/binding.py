@@ -41,6 +41,10 @@ class Binding:
         prefix = saved.removesuffix(key).rstrip(".") if saved.endswith(key) else ""
         return ".".join(filter(None, [self.state_dict.place, prefix])) or "the state dict"
 
+    @property
+    def is_average(self) -> bool:
+        return _COPY.search(self.label) is not None
+
     def shape(self, key: str) -> Shape:
         return self.state_dict.tensors[self.keys[key]].shape
 
@@ -77,7 +81,7 @@ def bind(module: nn.Module, checkpoint: Checkpoint, by_order: bool = False) -> l
         if other is not best
         and 3 * len(other.keys) >= len(best.keys)
         and all(key in best.keys and other.shape(key) == best.shape(key) for key in other.keys)
-        and (is_folder or _COPY.search(f"{other.label} {best.label}") or _is_near(other, best))
+        and (is_folder or other.is_average or best.is_average or _is_near(other, best))
     ]
     return [best, *copies]
 

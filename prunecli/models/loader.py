@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunecli.checkpoint.live import read_module
+from prunecli.checkpoint.live import mark_pruned, read_module
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Shape, Tensor
@@ -55,16 +55,20 @@ def open_model(checkpoint: Checkpoint, settings: ModelSpec, live: nn.Module | No
         check_fit(module, copies[0], manifest, checkpoint.source)
         assign(module, saved_values(module, copies[0], only_resized=holds_weights))
         restore_groups(module, manifest)
+        mark_pruned(module, {key for key in copies[0].keys if copies[0].name(key) in manifest.tensors})
         with blame("Moving the model to --device or --dtype"):
             dtype = getattr(torch, settings.dtype) if settings.dtype else None
             module.to(device=pick_device(settings.device), dtype=dtype).eval()
 
     name = reference if isinstance(reference, str) else None
-    shapes = shapes or [shape for shape in [default_shape(module, name, config)] if shape]
+    default = [shape for shape in [default_shape(module, name, config)] if shape]
+    # A recorded shape other than the default was given in an earlier run.
+    is_given = settings.input_shape is not None or bool(shapes and shapes != default)
+    shapes = shapes or default
     record = _record(name, arguments, shapes)
     folder = checkpoint.path if checkpoint.path and checkpoint.path.is_dir() else None
     examples = _examples(settings.example_inputs)
-    return Model(module, copies, shapes, examples, record, name, settings.input_shape is not None, folder)
+    return Model(module, copies, shapes, examples, record, name, is_given, folder)
 
 
 def fresh_model(settings: ModelSpec) -> tuple[Checkpoint, Model]:

@@ -11,7 +11,7 @@ from prunecli.models.model import Model
 
 
 def replacements(model: Model, weights: Mapping[str, torch.Tensor]) -> dict[Tensor, Tensor]:
-    """For every copy, in its own types: a loader that prefers the EMA must not find the old weights."""
+    """For each of the model's copies, in its own types."""
     converted: dict[str, torch.Tensor] = {}
     if huggingface.is_hugging_face(model.module) and len(model.copies[0].keys) < len(weights):
         converted = huggingface.as_on_disk(model.module, weights)  # experts are stacked in memory only

@@ -8,7 +8,7 @@ from prunecli.pattern import Structured
 from prunecli.reporting.density import Measured, coverage, share
 from prunecli.reporting.report import Check
 
-_LOWER_IS_BETTER = re.compile(r"loss|err|perplexity|ppl|(^|_)(r?mse|mae|wer|cer)($|_)", re.IGNORECASE)
+_LOWER_IS_BETTER = re.compile(r"loss|err|nll|perplexity|ppl|(^|_)(r?mse|mae|wer|cer)($|_)", re.IGNORECASE)
 
 
 def check_pattern(measured: Measured, pattern: Structured, parameters: int) -> Check:
@@ -40,7 +40,9 @@ def check_drop(metrics: Mapping[str, float], baseline: Mapping[str, float], limi
     name, drop = next(iter(metrics)), -gain(metrics, baseline)
     passed = drop <= limit + 1e-9
     verdict = f"a drop of {drop:.4g} is {'within' if passed else 'above'} {limit:g}" if drop > 0 else "no drop"
-    return Check("max_drop", passed, f"{name} {baseline[name]:.5g} -> {metrics[name]:.5g}; {verdict}")
+    better = "lower" if _LOWER_IS_BETTER.search(name) else "higher"
+    scores = f"{baseline[name]:.5g} -> {metrics[name]:.5g}"
+    return Check("max_drop", passed, f"{name} ({better} is better) {scores}; {verdict}")
 
 
 def _covers(eligible: Measured, parameters: int) -> str:

@@ -139,17 +139,18 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"schema": SCHEMA} | {key: _plain(value) for key, value in vars(self).items() if key != "error_code"}
+        return {"schema": SCHEMA} | {key: plain(value) for key, value in vars(self).items() if key != "error_code"}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """As JSON can hold it."""
     # `dataclasses.asdict` deep-copies every leaf, which takes seconds on a large table.
     if type(value) is tuple:
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if type(value) is float and not math.isfinite(value):
         return None  # JSON has no NaN
     if hasattr(value, "__dataclass_fields__"):
-        return {key: _plain(item) for key, item in vars(value).items() if key != "macs" or item is not None}
+        return {key: plain(item) for key, item in vars(value).items() if key != "macs" or item is not None}
     return value

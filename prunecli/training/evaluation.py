@@ -90,6 +90,8 @@ class Evaluator:
         with blame("The metric"):
             result = self.metric(module, argument)
             named = result if isinstance(result, Mapping) else {getattr(self.metric, "__name__", "metric"): result}
+            if not named:
+                raise InputError("The metric returned an empty dict. Return a number, or a dict of numbers.")
             return {str(name): float(value) for name, value in named.items()}
 
 

@@ -16,6 +16,7 @@ from torch import nn
 from prunecli.data.source import Data, Order, Part, derive_seed
 from prunecli.progress import progress
 from prunecli.reporting.checks import gain
+from prunecli.reporting.report import plain
 from prunecli.training import parallel, resume
 from prunecli.training.allocator import reusing_memory
 from prunecli.training.evaluation import Evaluator, Metrics
@@ -187,6 +188,9 @@ class _Trainer:
         factor = recipe.rate_factor(self.standing.step)
         for group, rate in self.rates:
             group["lr"] = rate * factor
+        for parameter in self.parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:  # most optimizers refuse these
+                parameter.grad = parameter.grad.to_dense()
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         if recipe.clip:
@@ -206,7 +210,10 @@ class _Trainer:
             # Sharded layers must run in step, so there every process evaluates every batch.
             metrics = run.evaluator(run.module, None if run.is_sharded else run.world)
             is_valid = math.isfinite(next(iter(metrics.values()))) and math.isfinite(metrics.get("loss", 0))
-            if is_valid and (not standing.best_metrics or gain(metrics, standing.best_metrics) >= 0):
+            # Under the penalty the early epochs often score best, but only the last is ready for slimming.
+            if is_valid and (
+                run.recipe.bn_l1 or not standing.best_metrics or gain(metrics, standing.best_metrics) >= 0
+            ):
                 standing.best_step, standing.best_metrics = standing.step, metrics
                 standing.best_weights = resume.copy_weights(run.module, self.is_first)
         self._write({"epoch": epoch + 1, "loss": standing.loss} | ({"val": metrics} if metrics else {}))
@@ -219,7 +226,7 @@ class _Trainer:
 
     def _write(self, record: Mapping[str, Any]) -> None:
         if self.log:
-            print(json.dumps({"step": self.standing.step, **record}), file=self.log, flush=True)
+            print(json.dumps(plain({"step": self.standing.step, **record})), file=self.log, flush=True)
             self.standing.log_size = self.log.tell()
 
     def _save(self) -> None:

@@ -1,12 +1,13 @@
 """Keeping pruned weights at zero through any optimizer."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 
+from prunecli.checkpoint.live import PRUNED_MARK
 from prunecli.errors import InputError
 from prunecli.training.parallel import local, whole
 
@@ -25,15 +26,15 @@ def keep_sparse(model: nn.Module, optimizer: torch.optim.Optimizer) -> ExitStack
     return hold_zeros([parameter for name, parameter in model.named_parameters() if name in names], optimizer)
 
 
-def pruned_weights(model: nn.Module, recorded: Collection[str] = ()) -> dict[str, int]:
-    """The weights with a pattern of zeros, and the `recorded` ones that have any, with their non-zero counts."""
+def pruned_weights(model: nn.Module) -> dict[str, int]:
+    """The weights with a pattern of zeros, and those marked as pruned that have any, with their non-zero counts."""
     counts = {}
     for name, parameter in model.named_parameters():
         if parameter.ndim >= 2 and parameter.numel():
             count = int(whole((parameter.detach() != 0).sum()))
             density = count / parameter.numel()
             # A tensor of nothing but zeros was initialised so, unless it is known to be pruned.
-            if density < 1 if name in recorded else 0 < density < _DENSE_FROM:
+            if density < 1 if hasattr(parameter, PRUNED_MARK) else 0 < density < _DENSE_FROM:
                 counts[name] = count
     return counts
 
@@ -54,8 +55,18 @@ def hold_zeros(parameters: Iterable[nn.Parameter], optimizer: torch.optim.Optimi
         if tensors:
             torch._foreach_mul_(tensors, factors)
 
-    def before(*_: Any) -> None:
+    def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         apply(to_gradients=True)
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if not callable(closure):
+            return None
+
+        def masked_closure() -> Any:  # L-BFGS and Lightning compute their gradients inside the step
+            loss = closure()
+            apply(to_gradients=True)
+            return loss
+
+        return (args[0], *args[2:]), kwargs | {"closure": masked_closure}
 
     def after(*_: Any) -> None:
         apply(to_gradients=False)

@@ -32,9 +32,9 @@ def bn_penalty(model: nn.Module, strength: float) -> torch.Tensor:
 
 
 def require_scales(model: nn.Module) -> list[nn.Parameter]:
-    scales = list(bn_scales(model).values())
+    scales = [scale for scale in bn_scales(model).values() if scale.requires_grad]
     if not scales:
-        raise InputError("The model has no BatchNorm scales to penalise. Leave the penalty out, and slim with l2.")
+        raise InputError("The model has no BatchNorm scales to penalise, or they are frozen. Leave the penalty out.")
     return scales
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from prunecli.data.source import Data, Order, in_order
 from prunecli.errors import InputError
 from prunecli.models.huggingface import is_hugging_face
+from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
 from prunecli.models.resize import assigned
 from prunecli.spec import DataSpec, FinetuneSpec
@@ -32,7 +33,6 @@ def prepare(
     teacher: nn.Module | None,
     settings: FinetuneSpec,
     data_settings: DataSpec,
-    recorded_masks: Collection[str],
     world: World,
     resources: ExitStack,
     resets: bool,
@@ -41,7 +41,7 @@ def prepare(
     module = model.module
     contiguous = [parameter for parameter in module.parameters() if parameter.ndim == 4 and parameter.is_contiguous()]
     resources.callback(_restore, [(layer, layer.training) for layer in module.modules()], contiguous)
-    masked = pruned_weights(module, recorded_masks) if resets or not settings.from_scratch else {}
+    masked = pruned_weights(module) if resets or not settings.from_scratch else {}
     if resets:
         _reset(module, masked)
     order = _order(data, settings, data_settings, world)
@@ -52,7 +52,7 @@ def prepare(
     if teacher is not None:
         teacher.to(model.device).eval()
 
-    batch = next(in_order(data, 4))
+    batch = next(in_order(data, 8 if data.targets is None else 4))
     objective = make_objective(module, data, batch, settings, custom_loss, teacher, data_settings.task)
     is_classifier = objective.task is not None and objective.task.name == "classification"
     recipe = make_recipe(module, data, order, settings, may_use_sgd=is_classifier)
@@ -68,6 +68,7 @@ def prepare(
         "the seed": order.seed,
         "the number of samples": data.count,
         "the sum of the starting weights": round(fingerprint, 3),
+        "the sum of the first samples": f"{sum(float(tensor.double().sum()) for tensor in tensors_in(batch)):.6g}",
         "distillation": teacher is not None,
         "validation": evaluator is not None,
     }
@@ -88,6 +89,9 @@ def _order(data: Data, settings: FinetuneSpec, data_settings: DataSpec, world: W
 @torch.no_grad()
 def _reset(module: nn.Module, masked: Collection[str]) -> None:
     masks = {parameter: parameter != 0 for name, parameter in module.named_parameters() if name in masked}
+    for parameter in module.parameters():  # tables and tokens, which no layer knows how to initialise
+        if parameter.ndim > 1 and parameter.numel() > 1:
+            parameter.normal_(0, float(parameter.std()))
     for layer in module.modules():
         getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", lambda: None))()
         if is_hugging_face(module):
