@@ -133,11 +133,12 @@ def test_scores_before_and_after_and_the_gate(cli):
     save(model.state_dict())
     np.savez("val.npz", x=x.numpy(), y=(y := model(x).argmax(1)).numpy())
     flags = (*MODEL, "--model-arg", "classes=8", "--val", "val.npz")
-    for job, target in (("slim", ("--keep", 0.5)), ("sparsify", ())):
+    for job, target in (("slim", ("--keep", 0.5)), ("sparsify", ("--keep-removed",))):
         planned, report = (cli.json(job, "model.pt", *flags, *target, *dry) for dry in (["--dry-run"], []))
         top1 = 100 * (prunecli.load(report["output"], model=SignalNet(classes=8))(x).argmax(1) == y).sum().item() / 301
         assert report["metrics_before"]["top1"] == 100 > report["metrics"]["top1"] == pytest.approx(top1)
         assert planned["metrics"] == report["metrics"]
+    assert cli.json("restore", "model.sparse.pt", *flags)["metrics"]["top1"] == 100
     gate = ("report", "model.sparse.pt", *flags, "--baseline", "model.pt", "--max-drop")
     cli.json(*gate, 100 - top1 + 0.1)
     cli.json(*gate, 100 - top1 - 0.1, code=1)

@@ -125,7 +125,9 @@ def report(
 
 
 @app.command()
-@with_flags(flag("removed", str, "FILE", "The removed values. Default: CHECKPOINT.removed."), *WRITING + COMMON)
+@with_flags(
+    flag("removed", str, "FILE", "The removed values. Default: CHECKPOINT.removed."), *WRITING + MODEL + DATA + COMMON
+)
 def restore(checkpoint: Checkpoint = None, **flags: Any) -> int:
     """Put back the weights that sparsify removed.
 

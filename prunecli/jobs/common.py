@@ -2,7 +2,9 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from prunecli.checkpoint.destination import Destination
 from prunecli.checkpoint.reader import Source
@@ -25,11 +27,12 @@ def choose_source(given: "Source | None", settings: Section, command: str) -> So
     return source
 
 
-def recovery_advice(checkpoint: Checkpoint, destination: Destination | None) -> str:
+def recovery_advice(checkpoint: Checkpoint, destination: Destination | None, record: Mapping[str, Any]) -> str:
     warning = "The model now needs recovery. Pruning by itself costs accuracy, often nearly all of it."
     if destination is None or checkpoint.path is None:
         return f"{warning} Next, train it with `prunecli.finetune`."
-    return f"{warning} Next: prunecli finetune {destination.path} --train DATA --teacher {checkpoint.source}"
+    model = "" if "ref" in record or checkpoint.state_dicts[0].config else " --model MODEL"
+    return f"{warning} Next: prunecli finetune {destination.path}{model} --train DATA --teacher {checkpoint.source}"
 
 
 def protect_inputs(destination: Destination | None, *inputs: object) -> None:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
@@ -61,7 +62,7 @@ def optional_model(checkpoint: Checkpoint, source: Source, settings: ModelSpec, 
 
 
 def with_model(checkpoint: Checkpoint, model: "Model | None") -> tuple[Checkpoint, int | None]:
-    """The checkpoint with its layers' kinds as the model has them, and the model's MACs if it can run."""
+    """The checkpoint with what the model says of it and of its layers, and the model's MACs if it can run."""
     if model is None:
         return checkpoint, None
     from prunecli.channels.trace import trace
@@ -70,7 +71,9 @@ def with_model(checkpoint: Checkpoint, model: "Model | None") -> tuple[Checkpoin
     modules = described_modules(model.module, model.copies)
     state_dicts = tuple(replace(d, modules={**d.modules, **modules.get(d, {})}) for d in checkpoint.state_dicts)
     macs = trace(model, with_training=False).macs if model.can_run else None
-    return replace(checkpoint, state_dicts=state_dicts), macs
+    manifest = checkpoint.manifest or Manifest()
+    manifest = replace(manifest, model={**manifest.model, **model.record})
+    return replace(checkpoint, state_dicts=state_dicts, manifest=manifest), macs
 
 
 def open_counterpart(source: Source, key: str | None, resources: ExitStack) -> Checkpoint:

@@ -5,15 +5,19 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Unpack
 
 from prunecli.checkpoint.destination import Destination, choose_destination, staging
 from prunecli.checkpoint.draft import Draft, memory_draft, start_draft
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
+from prunecli.checkpoint.tensor import Tensor
 from prunecli.jobs import output as outputs
-from prunecli.jobs.common import choose_source, find_spec
+from prunecli.jobs.common import choose_source, find_spec, protect_inputs
+from prunecli.jobs.modelling import optional_model
 from prunecli.jobs.report import describe
+from prunecli.jobs.validation import Flags, compare, settings_from
 from prunecli.progress import progress
 from prunecli.reporting.report import Report
 from prunecli.sparsity.removed import Edit, restoring_edits
@@ -33,10 +37,12 @@ def restore(
     force: bool = False,
     dry_run: bool = False,
     quiet: bool = False,
+    **flags: Unpack[Flags],
 ) -> Report:
     """Undo a `sparsify` into a new checkpoint, or in a live module. The keywords are the command's flags."""
     spec, spec_name = find_spec(config, no_config, quiet)
     settings = override(inherit(spec.restore, spec, Section), output=output, removed=removed, key=key, seed=seed)
+    model_settings, data_settings = settings_from(spec, flags)
     source = choose_source(checkpoint, settings, "restore")
 
     with ExitStack() as resources:
@@ -44,11 +50,15 @@ def restore(
         destination = None
         if opened.path or settings.output:
             destination = choose_destination(opened, settings.output, "restored", force or dry_run)
+        protect_inputs(destination, settings.removed, data_settings.val, spec_name)
         edits = restoring_edits(opened, Path(settings.removed) if settings.removed else None, resources)
         before = describe(opened, ReportSpec(), quiet)
+        model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)
+        comparison = compare(model, data_settings, resources, quiet)
         notes: tuple[str, ...] = ()
         if dry_run:
             restored = _copy_with(opened, edits, settings.key, None, resources, quiet)
+            targets: Mapping[str, Tensor] = dict(restored.named_tensors())
         else:
             result = outputs.begin(opened, destination, edits, _unmasked(opened), resources)
             _write(opened, edits, result.draft, quiet)
@@ -56,7 +66,8 @@ def restore(
             is_same_form = destination is not None and destination.form == "same"
             written = destination.path if destination else source
             restored = open_checkpoint(written, settings.key if is_same_form else None, resources)
-            notes = result.draft.notes
+            notes, targets = result.draft.notes, result.draft.targets
+        metrics, scoring_notes = comparison.after_writing(targets) if comparison else (None, ())
         return replace(
             describe(restored, ReportSpec(), quiet),
             command="restore",
@@ -65,7 +76,9 @@ def restore(
             spec=spec_name,
             dry_run=dry_run,
             before=before.totals,
-            notes=notes,
+            metrics=metrics,
+            metrics_before=comparison.before if comparison else None,
+            notes=(*notes, *scoring_notes),
         )
 
 

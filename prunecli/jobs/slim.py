@@ -117,7 +117,7 @@ def slim(
         if opened.path is None and not dry_run:
             result.apply()
 
-    advice = recovery_advice(opened, destination) if cut.choice else "No channel was removed."
+    advice = recovery_advice(opened, destination, model.record) if cut.choice else "No channel was removed."
     return replace(
         report,
         input=opened.source,

@@ -109,7 +109,7 @@ def sparsify(
     measured = list(zip(layers, outcomes, strict=True))
     before, after = densities.totals(measured, size_before, before=True), densities.totals(measured, size)
     changed = any(outcome.tally and outcome.tally.nonzero < outcome.tally.nonzero_before for outcome in outcomes)
-    advice = recovery_advice(opened, destination)
+    advice = recovery_advice(opened, destination, manifest.model)
     return Report(
         "sparsify",
         opened.source,
@@ -173,8 +173,7 @@ def _manifest(
                 retained *= earlier[name].retained
         tensors[name] = Pruned(layer.pattern.name, layer.kind.axis, nonzero, round(min(retained, 1.0), 6))
     # Paths and code stay out: the manifest goes wherever the checkpoint does.
-    shared = ("density", "scope", "importance", "seed", "include", "exclude", "parameters", "axes")
-    shared += ("input_multiple", "output_multiple")  # type: ignore[assignment]
+    shared = "density scope importance seed include exclude parameters axes input_multiple output_multiple".split()
     spec = {name: getattr(settings, name) for name in shared if getattr(settings, name)}
     manifest = checkpoint.manifest or Manifest()
     return replace(

@@ -88,6 +88,8 @@ def train(run: Run, resuming: bool) -> Outcome:
         trainer = _Trainer(run, resources)
         if resuming:
             trainer.restore()
+        elif run.state_path and run.world.rank == 0:
+            run.state_path.unlink(missing_ok=True)  # of a run that --force has given up
         return trainer.train()
 
 
