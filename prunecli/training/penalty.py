@@ -10,7 +10,7 @@ from prunecli.reporting.report import Scales
 from prunecli.training.parallel import local, whole
 
 # How far `auto` would move a scale over the run if nothing held it, in units of the mean scale.
-_AUTO_PULL = 5.0
+_AUTO_PULL = 4.5
 _PULL_ON_THE_STRONG = 0.25
 _FREE_BELOW = 0.01  # of the layer's largest scale
 _EDGES = (0.001, 0.01, 0.1, 0.3, 1.0)
