@@ -1,8 +1,9 @@
 """Training in the several processes that `torchrun` starts, with DDP or FSDP2."""
 
+import gc
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -52,8 +53,12 @@ def join_world(device: torch.device) -> Iterator[World]:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield World(device, dist.get_rank(), dist.get_world_size())
+        with suppress(RuntimeError):  # a process that failed has said why itself
+            dist.barrier()  # none returns before the output exists
     finally:
         if is_ours:
+            # Whatever still holds the group keeps its threads alive, and they abort an exiting interpreter.
+            gc.collect()
             dist.destroy_process_group()
 
 
