@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +25,7 @@ from prunecli.models.model import Model
 from prunecli.reporting.report import Report
 from prunecli.spec import FinetuneSpec, ModelSpec, PathLike, Section, Spec, inherit, override
 from prunecli.training import loop
+from prunecli.training.objective import summed
 from prunecli.training.parallel import join_world
 from prunecli.training.setup import prepare
 from prunecli.usercode import load_code
@@ -160,8 +161,7 @@ def _companions(
 def _as_metric(custom_loss: Callable[..., Any] | None) -> Callable[..., Any] | None:
     def loss(module: nn.Module, batch: Any) -> Any:
         assert custom_loss is not None
-        value = custom_loss(module, batch)
-        return sum(value.values()) if isinstance(value, Mapping) else value
+        return summed(custom_loss(module, batch))
 
     return loss if custom_loss else None
 

@@ -1,7 +1,7 @@
 """Example inputs for a model, and the tensors in whatever it returns."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,15 +24,15 @@ class Inputs:
 
     def copy_to(self, device: torch.device) -> "Inputs":
         """Fresh tensors, since a model may change its input in place."""
-        return Inputs(map_tensors(self.args, device), map_tensors(dict(self.kwargs), device))
+        return Inputs(*map_tensors((self.args, self.kwargs), lambda tensor: tensor.detach().to(device, copy=True)))
 
 
-def map_tensors(value: Any, device: torch.device) -> Any:
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.detach().to(device, copy=True)
+        return change(value)
     if isinstance(value, Mapping):
-        return {key: map_tensors(item, device) for key, item in value.items()}
-    return type(value)(map_tensors(item, device) for item in value) if type(value) in (list, tuple) else value
+        return {key: map_tensors(item, change) for key, item in value.items()}
+    return type(value)(map_tensors(item, change) for item in value) if type(value) in (list, tuple) else value
 
 
 def tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:

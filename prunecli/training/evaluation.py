@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 
 from prunecli.data.source import Data, in_order, own_randomness, seed_everything
 from prunecli.errors import InputError
-from prunecli.models.inputs import tensors_in
+from prunecli.models.inputs import map_tensors, tensors_in
 from prunecli.progress import progress
 from prunecli.training.parallel import World
 from prunecli.training.task import Task, infer_task
@@ -22,11 +23,21 @@ _WHOLE_SET_PARAMETERS = ("batches", "loader", "dataloader", "data")
 
 
 def to_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device, dtype if batch.is_floating_point() else None, non_blocking=device.type == "cuda")
-    if isinstance(batch, Mapping):
-        return {key: to_device(value, device, dtype) for key, value in batch.items()}
-    return type(batch)(to_device(item, device, dtype) for item in batch) if type(batch) in (tuple, list) else batch
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(device, dtype if tensor.is_floating_point() else None, non_blocking=device.type == "cuda")
+
+    return map_tensors(batch, move)
+
+
+@contextmanager
+def keeping_modes(module: nn.Module) -> Iterator[None]:
+    """Put each layer back in the train or eval mode that it had."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    try:
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
 
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -48,19 +59,21 @@ class Evaluator:
 
     def __call__(self, module: nn.Module, world: World | None = None) -> Metrics:
         """With a world, its processes share the batches."""
-        modes = [(layer, layer.training) for layer in module.modules()]
-        try:
-            with torch.no_grad(), own_randomness(), progress("Evaluating", self.data.count, self.quiet) as advance:
-                seed_everything(0)
-                return self._measure(module.eval(), world, advance)
-        finally:
-            for layer, training in modes:
-                layer.training = training
+        with (
+            keeping_modes(module),
+            torch.no_grad(),
+            own_randomness(),
+            progress("Evaluating", self.data.count, self.quiet) as advance,
+        ):
+            seed_everything(0)
+            return self._measure(module.eval(), world, advance)
 
     def _measure(self, module: nn.Module, world: World | None, advance: Callable[[int], None]) -> Metrics:
+        device, dtype = placement(module)
+
         def batches(rank: int = 0, processes: int = 1) -> Iterator[Any]:
             for batch in in_order(self.data, self.batch_size, rank, processes):
-                yield to_device(batch, *placement(module))
+                yield to_device(batch, device, dtype)
                 advance(processes * (1 if self.data.fetch is None else self.batch_size or self.data.batch_size))
 
         if self.metric and list(inspect.signature(self.metric).parameters)[1:2] in ([n] for n in _WHOLE_SET_PARAMETERS):

@@ -17,7 +17,7 @@ from prunecli.training.evaluation import describe_batch, placement, sample_count
 from prunecli.training.task import Task, infer_task
 from prunecli.usercode import blame
 
-# Below this many MACs a sample, converting to bfloat16 costs a CPU more than it saves.
+# MACs a sample. A smaller model has little time to save, so on a CPU it keeps float32's precision.
 _CPU_BFLOAT16_FROM = 5_000_000
 
 
@@ -53,8 +53,13 @@ class Objective:
         return torch.lerp(loss, self.task.distance(output, taught, temperature), self.settings.teacher_weight)
 
 
+def summed(loss: Any) -> Any:
+    """The user's loss may come as a dict of terms, as a detector's does."""
+    return sum(loss.values()) if isinstance(loss, Mapping) else loss
+
+
 def _scalar(loss: Any) -> torch.Tensor:
-    total = sum(loss.values()) if isinstance(loss, Mapping) else loss
+    total = summed(loss)
     if not isinstance(total, torch.Tensor) or total.numel() != 1 or not total.requires_grad:
         raise InputError("--loss must return one number that has a gradient, or a dict of such. Check what it returns.")
     return total.reshape(())
@@ -85,7 +90,7 @@ def make_objective(
 
 def accelerate(objective: Objective, module: nn.Module, batch: Any, is_sharded: bool) -> Objective:
     """Mixed precision and channels-last weights, where the model runs with them."""
-    objective = replace(objective, autocast=_autocast_type(objective, module, batch))
+    objective = replace(objective, autocast=_autocast_type(objective, module, batch, is_sharded))
     if is_sharded:  # a trial that failed half-way would leave the processes out of step
         return objective
     networks = [module, *filter(None, [objective.teacher])]
@@ -100,7 +105,7 @@ def accelerate(objective: Objective, module: nn.Module, batch: Any, is_sharded: 
     return replace(objective, autocast=None)
 
 
-def _autocast_type(objective: Objective, module: nn.Module, batch: Any) -> torch.dtype | None:
+def _autocast_type(objective: Objective, module: nn.Module, batch: Any, is_sharded: bool) -> torch.dtype | None:
     precision, device = objective.settings.precision, objective.device
     if precision != "auto" or objective.dtype != torch.float32:
         chosen: torch.dtype | None = getattr(torch, precision) if precision.endswith("16") else None
@@ -112,7 +117,7 @@ def _autocast_type(objective: Objective, module: nn.Module, batch: Any) -> torch
     # Sixteen bits are too coarse for a regression's outputs, and unknown ground under the user's own loss.
     if not torch.cpu._is_avx512_bf16_supported() or objective.task is None or objective.task.name == "regression":
         return None
-    if any(hasattr(parameter, "placements") for parameter in module.parameters()):
+    if is_sharded:
         return None
     with FlopCounterMode(display=False) as counter, torch.no_grad(), assigned(module, {}):
         objective.task.predict(module.eval(), to_device(batch, device, objective.dtype))

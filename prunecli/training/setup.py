@@ -17,7 +17,7 @@ from prunecli.models.model import Model
 from prunecli.models.resize import assigned
 from prunecli.spec import DataSpec, FinetuneSpec
 from prunecli.training import parallel
-from prunecli.training.evaluation import Evaluator, Metrics
+from prunecli.training.evaluation import Evaluator, Metrics, keeping_modes
 from prunecli.training.loop import Run
 from prunecli.training.masks import pruned_weights
 from prunecli.training.objective import Objective, accelerate, make_objective
@@ -40,7 +40,9 @@ def prepare(
     """The run, and the model's scores before it. `resets` draws new weights in the checkpoint's shapes."""
     module = model.module
     contiguous = [parameter for parameter in module.parameters() if parameter.ndim == 4 and parameter.is_contiguous()]
-    resources.callback(_restore, [(layer, layer.training) for layer in module.modules()], contiguous)
+    # The user's own module goes back in the mode and the layout that it came in.
+    resources.enter_context(keeping_modes(module))
+    resources.callback(_make_contiguous, contiguous)
     masked = pruned_weights(module) if resets or not settings.from_scratch else {}
     if resets:
         _reset(module, masked)
@@ -110,9 +112,6 @@ def _has_unused(objective: Objective, module: nn.Module, batch: Any) -> bool:
     return any(gradient is None for gradient in gradients)
 
 
-def _restore(modes: list[tuple[nn.Module, bool]], contiguous: list[nn.Parameter]) -> None:
-    """The user's own module goes back in the mode and the layout that it came in."""
-    for layer, training in modes:
-        layer.training = training
-    for parameter in contiguous:
+def _make_contiguous(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
