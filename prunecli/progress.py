@@ -53,4 +53,6 @@ def _show_bar(label: Callable[[], str], share: Callable[[], float], finished: th
 def _show_lines(label: Callable[[], str], share: Callable[[], float], finished: threading.Event) -> None:
     start = time.monotonic()
     while not finished.wait(_LOG_INTERVAL_S):
-        print(f"{label()}: {share():.0%} after {time.monotonic() - start:.0f} s", file=sys.stderr)
+        done, elapsed = share(), time.monotonic() - start
+        left = f", about {elapsed * (1 - done) / done:.0f} s left" if done >= 0.02 else ""
+        print(f"{label()}: {done:.0%} after {elapsed:.0f} s{left}", file=sys.stderr)

@@ -67,13 +67,23 @@ class Selection(Section):
 
 
 @dataclass(frozen=True)
-class SparsifySpec(Selection):
+class PruningSpec(Section):
+    effort: str = "default"
+
+    def validate(self) -> None:
+        super().validate()
+        require_choice("effort", self.effort, ("fast", "default", "best", "x"))
+
+
+@dataclass(frozen=True)
+class SparsifySpec(Selection, PruningSpec):
     output: str | None = field(default=None, metadata=_PATH)
     pattern: str | MaskFunction = field(default="m4n2_1d", metadata=_CODE)
     patterns: Mapping[str, str | float] = field(default_factory=dict, metadata=_CODE)
     density: float | None = None
     scope: str | None = None
-    importance: str = "magnitude"
+    importance: str | None = None
+    permute: bool | None = None
     keep_removed: bool = False
     remask: bool = False
 
@@ -81,7 +91,7 @@ class SparsifySpec(Selection):
         super().validate()
         require_share("density", self.density)
         require_choice("scope", self.scope, ("layer", "global"))
-        require_choice("importance", self.importance, ("magnitude", "random"))
+        require_choice("importance", self.importance, ("magnitude", "random", "reconstruction", "wanda"))
         require_pattern("pattern", self.pattern)
         for choice in self.patterns.values():
             if (share := as_share(choice)) is None:
@@ -114,7 +124,7 @@ class RestoreSpec(Section):
 
 
 @dataclass(frozen=True)
-class SlimSpec(Section):
+class SlimSpec(PruningSpec):
     output: str | None = field(default=None, metadata=_PATH)
     keep: float | None = None
     macs: float | None = None
@@ -138,7 +148,9 @@ class SlimSpec(Section):
             require_share("layers", share)
         require_choice("scope", self.scope, ("global", "layer"))
         if isinstance(self.importance, str) and not is_code_reference(self.importance):
-            require_choice("importance", self.importance, ("bn", "l2", "l1", "ln", "random", "file.py:function"))
+            require_choice(
+                "importance", self.importance, ("bn", "l2", "l1", "ln", "random", "reconstruction", "file.py:function")
+            )
         require_range(self, 1, "round_to")
         if self.cfg is not None:
             cfg_list(self.cfg)
@@ -163,6 +175,8 @@ class ModelSpec(Settings):
 class DataSpec(Settings):
     train: Any = field(default=None, metadata=_DATA)
     val: Any = field(default=None, metadata=_DATA)
+    calibration: Any = field(default=None, metadata=_DATA)
+    samples: int | None = None
     classes: Any = field(default=None, metadata=_PATH)
     metric: str | Callable[..., Any] | None = field(default=None, metadata=_CODE)
     task: str | None = None
@@ -178,7 +192,7 @@ class DataSpec(Settings):
     augment: bool | None = None
 
     def validate(self) -> None:
-        require_range(self, 1, "batch_size", "size", "resize")
+        require_range(self, 1, "batch_size", "samples", "size", "resize")
         require_range(self, 2, "seq_len")
         require_range(self, 0, "workers")
         require_choice("task", self.task, ("classification", "language", "regression"))

@@ -21,6 +21,10 @@ def n_of_m(weight, n=2, m=4, axis=1):
     return masked.reshape(moved.shape).movedim(-1, axis).to(weight.dtype)
 
 
+def holds(weight, n=2, m=4, axis=1):
+    return torch.equal(weight, n_of_m(weight, n, m, axis))
+
+
 def blocks(weight):
     """Every 4x4 block of the first two axes."""
     outputs, inputs = weight.shape[:2]

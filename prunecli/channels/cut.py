@@ -8,7 +8,7 @@ import torch
 
 from prunecli.channels.cfg import cfg_layers, counts_for
 from prunecli.channels.groups import Graph, Group
-from prunecli.channels.importance import Importance, Scores, ranked_axes, score
+from prunecli.channels.importance import Importance, Scorer, Scores, ranked_axes
 from prunecli.channels.proof import Prover
 from prunecli.channels.reindex import Choice, Indices, indices_for, reindex
 from prunecli.channels.selection import Target, choose_counts, strongest
@@ -42,10 +42,10 @@ def find_cut(
     importance: Importance,
     target: Target | Sequence[int | str],
     left_alone: Mapping[Group, str],
-    seed: int,
+    scorer: Scorer,
     quiet: bool,
 ) -> Cut:
-    """`target` is a share, or a cfg list of widths."""
+    """`importance` says which channels may go, and `scorer` ranks them. `target` is a share, or a list of widths."""
     if importance in _SCALES and not any(ranked_axes(group, importance) for group in graph.groups):
         raise InputError(
             f"The model has no {_SCALES[str(importance)]} scales to rank; they may have been fused away. "
@@ -56,7 +56,7 @@ def find_cut(
         for group in graph.groups
         if (reason := group.pinned or left_alone.get(group) or _unranked(group, importance))
     }
-    scores = score(graph, [group for group in graph.groups if group not in pinned], importance, seed)
+    scores = scorer([group for group in graph.groups if group not in pinned])
     prover = Prover(model, graph)
     with progress("Proving the cut", len(scores), quiet) as advance:
         while scores:

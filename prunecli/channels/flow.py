@@ -62,6 +62,7 @@ class Recorder:
         self.weights: dict[int, Flow] = {}
         self.handwritten: dict[int, Role] = {}  # scales of norms that are written as plain arithmetic, by id
         self.modules: list[str] = []  # being run, outermost first
+        self.outputs: dict[str, list[Dims]] = {}  # of each tensor that a module returned
         self.op_name = ""
         self.calls: list[LayerCall] = []
         self.roles: dict[Role, dict[Axis, None]] = {"output": {}, "input": {}, "bn": {}, "ln": {}}

@@ -52,10 +52,10 @@ class Graph:
         return [group for group in self.groups if marked[group.channels].any()]
 
 
-def find_groups(trace: Trace, model: Model) -> Graph:
+def find_groups(trace: Trace, model: Model, only_reorders: bool = False) -> Graph:
     recorder, ledger = trace.recorder, trace.recorder.ledger
     graph = Graph(trace, ledger.classes(), ())
-    pins = _pins(graph, model)
+    pins = _pins(graph, model, only_reorders)
     reason_of = np.full(ledger.count, -1)
     for index, (labels, _) in reversed(list(enumerate(pins))):
         reason_of[graph.channel_of[labels]] = index
@@ -90,14 +90,14 @@ def find_groups(trace: Trace, model: Model) -> Graph:
     return Graph(trace, graph.channel_of, groups)
 
 
-def _pins(graph: Graph, model: Model) -> list[tuple[Labels, str]]:
+def _pins(graph: Graph, model: Model, only_reorders: bool) -> list[tuple[Labels, str]]:
     """Every reason to keep channels; for each channel the first that applies is reported."""
     trace, recorder, ledger = graph.trace, graph.trace.recorder, graph.trace.recorder.ledger
     pins = [pin for pin in ledger.pins if pin[1] == OUTPUT]
 
     # Every block reads and rescales a transformer's stream, so cutting it harms them all at once.
     attended, mixed = graph.marks(recorder.attention), graph.marks(ledger.mixed)
-    for call in recorder.calls:
+    for call in () if only_reorders else recorder.calls:
         inputs, outputs = ledger.flat(call.inputs), ledger.flat(call.outputs)
         if inputs is not None and outputs is not None and attended[graph.channel_of[outputs]].any():
             pins.append((inputs[mixed[graph.channel_of[inputs]]], "they are a transformer's residual stream"))
@@ -105,7 +105,12 @@ def _pins(graph: Graph, model: Model) -> list[tuple[Labels, str]]:
 
     # MultiheadAttention checks its input's width in Python, where no operation shows it.
     attention = (layer for layer in model.module.modules() if isinstance(layer, nn.MultiheadAttention))
-    reasons = {recorder.names[id(p)]: "attention uses them" for layer in attention for p in layer.parameters()}
+    reasons = {
+        recorder.names[id(p)]: "attention uses them"
+        for layer in attention
+        for p in layer.parameters()
+        if not only_reorders
+    }
     saved = {id(tensor) for key, tensor in tensors_of(model.module).items() if key in model.copies[0].keys}
     reasons |= {name: f"{name} is stored in another form" for name, t in trace.tensors.items() if id(t) not in saved}
     pins += [(labels, reasons[axis.tensor]) for axis, labels in ledger.axes.items() if axis.tensor in reasons]

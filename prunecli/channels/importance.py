@@ -14,6 +14,7 @@ from prunecli.usercode import blame
 
 Importance = str | Callable[..., Any]
 Scores = NDArray[np.float64]
+Scorer = Callable[[Sequence[Group]], dict[Group, Scores]]
 
 
 def ranked_axes(group: Group, importance: Importance) -> Sequence[Axis]:
@@ -23,7 +24,7 @@ def ranked_axes(group: Group, importance: Importance) -> Sequence[Axis]:
     )
 
 
-def score(graph: Graph, groups: Sequence[Group], importance: Importance, seed: int) -> dict[Group, Scores]:
+def score(graph: Graph, importance: Importance, seed: int, groups: Sequence[Group]) -> dict[Group, Scores]:
     """A channel that several layers share, or that is tied to others, gets the mean of its scores."""
     generator = np.random.default_rng(seed)
     if importance == "random":

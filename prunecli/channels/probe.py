@@ -42,8 +42,8 @@ def probe(model: Model, graph: Graph, values: Values, silenced: Indices | None =
             if axis.tensor in layers:
                 stack.enter_context(layers[axis.tensor].register_forward_hook(partial(sample, axis)))
         for axis in recorder.roles["input"] if silenced else ():
-            if silenced and axis.dim in silenced.get(axis.tensor, {}):
-                tensor = graph.trace.tensors[axis.tensor]
+            tensor = graph.trace.tensors[axis.tensor]
+            if silenced and 0 < len(silenced.get(axis.tensor, {}).get(axis.dim, ())) < tensor.shape[axis.dim]:
                 mask = torch.zeros(tensor.shape[axis.dim], dtype=torch.bool, device=tensor.device)
                 mask[silenced[axis.tensor][axis.dim]] = True
                 if axis.tensor in layers:

@@ -1,7 +1,7 @@
 """Proving a rewrite by running it, and finding the groups to blame when it fails.
 
 The slimmed model must equal the original with the removed channels silenced at each layer that
-reads them. Every layer's output is compared, not only the model's, since an error can fade on the way.
+reads them, and a reordered model the original itself. Every layer's output is compared, not only the model's, since an error can fade on the way.
 """
 
 import traceback
@@ -16,12 +16,13 @@ import torch
 from prunecli.channels.flow import Site
 from prunecli.channels.groups import Graph, Group
 from prunecli.channels.probe import Run, Values, probe
-from prunecli.channels.reindex import Choice, Indices, indices_for, reindex
+from prunecli.channels.reindex import Choice, Indices, indices_for, is_reordering, reindex
 from prunecli.channels.trace import run_hollow
 from prunecli.errors import InputError
 from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
 from prunecli.models.resize import assigned
+from prunecli.models.streaming import streaming
 
 
 class Failure(NamedTuple):
@@ -37,11 +38,11 @@ class Prover:
 
     def check(self, choice: Choice, sliced: Mapping[str, torch.Tensor] | None = None) -> Failure | None:
         """`sliced` holds the reindexed weights, if the caller has them already."""
-        exact = {group: kept for group, kept in choice.items() if not group.is_mixed}
+        exact = {group: kept for group, kept in choice.items() if not group.is_mixed or is_reordering(group, kept)}
         indices, exact_indices = indices_for(self.graph, choice), indices_for(self.graph, exact)
         values = self._slimmed(indices, sliced or {})
         try:
-            slimmed = self._run(values)
+            slimmed = self._run(values, applied=indices)
             failure = self._compare_shapes(slimmed.outputs)
             if failure is None and not all(output.isfinite().all() for output in slimmed.outputs):
                 failure = self._check_finite(slimmed)
@@ -82,7 +83,8 @@ class Prover:
         """Fresh models hide errors behind zero scales, zero heads and equal statistics; vary those."""
         generator = torch.Generator().manual_seed(0)
         values = {}
-        for tensor in self.graph.trace.tensors.values():
+        absent = self.model.absent
+        for tensor in (tensor for name, tensor in self.graph.trace.tensors.items() if name not in absent):
             flat = tensor.detach().reshape(-1)
             if tensor.is_floating_point() and flat.numel() > 1 and flat[0] == flat[-1] and (flat == flat[0]).all():
                 noise = torch.rand(tensor.shape, generator=generator).to(tensor)
@@ -94,14 +96,16 @@ class Prover:
 
     def _slimmed(self, indices: Indices, sliced: Mapping[str, torch.Tensor]) -> Values:
         values = dict(self._stirred)
-        for name, own in indices.items():
-            tensor = self.graph.trace.tensors[name]
+        for name in indices.keys() - self.model.absent:
+            tensor, own = self.graph.trace.tensors[name], indices[name]
             is_ready = name in sliced and tensor not in values
             values[tensor] = sliced[name] if is_ready else reindex(values.get(tensor, tensor), own)
         return values
 
-    def _run(self, values: Values, silenced: Indices | None = None) -> Run:
-        return probe(self.model, self.graph, values, silenced)
+    def _run(self, values: Values, silenced: Indices | None = None, applied: Indices | None = None) -> Run:
+        """Weights that stay on disk are not among the values, and get the `applied` indices as they are read."""
+        with streaming(self.model, {}, lambda name, value: reindex(value, (applied or {}).get(name, {}))):
+            return probe(self.model, self.graph, values, silenced)
 
     def _check_shapes(self, choice: Choice) -> Failure | None:
         values = self._slimmed(indices_for(self.graph, choice), {})
@@ -132,7 +136,7 @@ class Prover:
     def _check_finite(self, slimmed: Run) -> Failure | None:
         dense = self._run(self._stirred)
         if not any(output.isfinite().any() for output in dense.outputs):
-            raise InputError("The model returns NaN or infinity before slimming. Check the checkpoint and --dtype.")
+            raise InputError("The model returns NaN or infinity as it is. Check the checkpoint and --dtype.")
         pairs = zip(slimmed.outputs, dense.outputs, strict=True)
         is_worse = any(before.isfinite().all() and not after.isfinite().all() for after, before in pairs)
         return Failure("the output is no longer finite", is_numerical=True) if is_worse else None
@@ -182,7 +186,7 @@ def _bisect(
     groups: Sequence[Group], fails: Callable[[Sequence[Group]], Failure | None], failure: Failure
 ) -> dict[Group, str]:
     if len(groups) == 1:
-        return {groups[0]: f"cutting them breaks the model ({failure.problem})"}
+        return {groups[0]: f"changing them breaks the model ({failure.problem})"}
     halves = groups[: len(groups) // 2], groups[len(groups) // 2 :]
     found: dict[Group, str] = {}
     for half in halves:

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 
 from prunecli.channels.groups import Graph, Group
-from prunecli.channels.labels import Labels
+from prunecli.channels.labels import Axis, Labels
 
-Choice = Mapping[Group, Labels]  # the channels that each group keeps
+Choice = Mapping[Group, Labels]  # for each group, the channels that it keeps, or all of them in a new order
 Indices = Mapping[str, Mapping[int, torch.Tensor]]  # by tensor and axis, the indices that stay
 
 
@@ -22,14 +22,47 @@ def survivors(graph: Graph, choice: Choice) -> NDArray[np.bool_]:
     return stays
 
 
+def is_reordering(group: Group, kept: Labels) -> bool:
+    return len(kept) == len(group.channels)
+
+
+def places_of(graph: Graph, group: Group, axis: Axis) -> Labels:
+    """For each of a group's channels, its indices along an axis."""
+    channels = graph.channels(axis)
+    own = np.flatnonzero(np.isin(channels, group.channels))
+    return own[np.argsort(channels[own], kind="stable")].reshape(len(group.channels), -1)
+
+
+def reordered(graph: Graph, choice: Choice, axis: Axis) -> Labels:
+    """For each index along an axis, the index that moves there."""
+    index = np.arange(len(graph.channels(axis)))
+    for group, order in choice.items():
+        if axis in group.axes and is_reordering(group, order):
+            places = places_of(graph, group, axis)
+            index[places] = places[np.searchsorted(group.channels, order)]
+    return index
+
+
 def indices_for(graph: Graph, choice: Choice) -> Indices:
     stays = survivors(graph, choice)
     indices: dict[str, dict[int, torch.Tensor]] = {}
-    for axis in {
-        axis: None for group, kept in choice.items() if len(kept) < len(group.channels) for axis in group.axes
-    }:
-        indices.setdefault(axis.tensor, {})[axis.dim] = torch.from_numpy(np.flatnonzero(stays[graph.channels(axis)]))
+    for axis in {axis: None for group in choice for axis in group.axes}:
+        index = reordered(graph, choice, axis)
+        indices.setdefault(axis.tensor, {})[axis.dim] = torch.from_numpy(index[stays[graph.channels(axis)[index]]])
     return indices
+
+
+def output_indices(graph: Graph, choice: Choice, module: str) -> list[dict[int, torch.Tensor]]:
+    """The same for each tensor that a module returns."""
+    stays, recorder = survivors(graph, choice), graph.trace.recorder
+    return [
+        {
+            axis: torch.from_numpy(np.flatnonzero(kept))
+            for axis, labels in enumerate(map(recorder.ledger.flat, dims))
+            if labels is not None and not (kept := stays[graph.channel_of[labels]]).all()
+        }
+        for dims in recorder.outputs.get(module, ())
+    ]
 
 
 def reindex(tensor: torch.Tensor, indices: Mapping[int, torch.Tensor]) -> torch.Tensor:

@@ -10,7 +10,7 @@ from prunecli.channels.cfg import updated_cfg
 from prunecli.channels.cut import Cut
 from prunecli.channels.fold import fold_constants
 from prunecli.channels.groups import Graph
-from prunecli.channels.reindex import reindex
+from prunecli.channels.reindex import Indices, reindex
 from prunecli.channels.trace import trace
 from prunecli.checkpoint.live import from_torch, to_torch
 from prunecli.checkpoint.revision import revised
@@ -20,6 +20,7 @@ from prunecli.errors import some_of
 from prunecli.models.binding import Binding, module_paths, tensors_of
 from prunecli.models.model import Model, saved_values
 from prunecli.models.resize import assign, assigned
+from prunecli.models.saving import shared_with_copies
 
 
 @dataclass(frozen=True)
@@ -34,21 +35,34 @@ class Rewritten:
 
 
 def rewrite(
-    checkpoint: Checkpoint, model: Model, graph: Graph, cut: Cut, config_changes: Mapping[str, int]
+    checkpoint: Checkpoint,
+    model: Model,
+    graph: Graph,
+    cut: Cut,
+    config_changes: Mapping[str, int],
+    repaired: Mapping[str, Tensor],
 ) -> Rewritten:
+    """`repaired` holds what calibration made of the first copy's tensors, by their keys in the checkpoint."""
     module, tensors = model.module, graph.trace.tensors
     cfg = updated_cfg(graph, checkpoint.cfg, cut.indices) if checkpoint.cfg else None
     shifts, unfolded = fold_constants(graph, graph.trace, cut.choice)
-    own = dict(cut.sliced) | {name: _finished(tensors[name], name, cut, shifts) for name in shifts}
-    replacements = _replacements(model, graph, model.copies[0], cut, shifts, own)
+    own = dict(cut.sliced) | {name: _finished(tensors[name], name, cut.indices, shifts) for name in shifts}
+    replacements = reindexed_copy(model, graph, model.copies[0], cut.indices, shifts, own)
     for copy in model.copies[1:]:
         own_shifts = shifts
         if not copy.problems and graph.trace.recorder.hollow:  # its constants are its own
             with assigned(module, saved_values(module, copy)):
                 own_shifts, _ = fold_constants(graph, trace(model), cut.choice)
-        replacements = _replacements(model, graph, copy, cut, own_shifts, {}) | replacements
+        replacements = reindexed_copy(model, graph, copy, cut.indices, own_shifts, {}) | replacements
 
     values = {tensors[name]: value for name, value in own.items()}
+    if repaired:
+        saved = model.copies[0].state_dict.tensors
+        changes = {key: replacements[tensor] for key, tensor in saved.items() if tensor in replacements} | dict(
+            repaired
+        )
+        replacements |= shared_with_copies(model, changes, model.following_copies)
+        values |= saved_values(module, model.copies[0].with_tensors(changes))
     extras: dict[str, Any] = {}
     present: Any = vars(module).get("cfg")
     if type(present) in (list, tuple) and all(type(entry) in (int, str) for entry in present):
@@ -80,8 +94,9 @@ def rewrite(
     if checkpoint.cfg and cfg is None:
         notes += ("The checkpoint's `cfg` cannot describe the new widths and was left as it is. Use `prunecli.load`.",)
     if len(model.copies) > 1 and not model.folder:
-        notes += (f"{model.other_copies}, a copy of the weights, was cut to match.",)
-    if unfolded:
+        fate = "now holds the repaired weights too" if repaired and model.following_copies else "was cut to match"
+        notes += (f"{model.other_copies}, a copy of the weights, {fate}.",)
+    if unfolded and not repaired:
         names = some_of([model.name_on_disk(name) for name in unfolded])
         notes += (f"No bias or BatchNorm follows {names}, so the removed channels' constants could not be folded.",)
     groups = {path: changed["groups"] for path, changed in attributes.items() if "groups" in changed}
@@ -93,31 +108,32 @@ def _laid_out_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return new.contiguous(memory_format=torch.channels_last) if is_channels_last else new
 
 
-def _finished(tensor: torch.Tensor, name: str, cut: Cut, shifts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+def _finished(tensor: torch.Tensor, name: str, indices: Indices, shifts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     if name in shifts:
         tensor = (tensor.detach().double() + shifts[name].to(tensor.device)).to(tensor.dtype)
-    return reindex(tensor, cut.indices.get(name, {}))
+    return reindex(tensor, indices.get(name, {}))
 
 
-def _replacements(
+def reindexed_copy(
     model: Model,
     graph: Graph,
     copy: Binding,
-    cut: Cut,
+    indices: Indices,
     shifts: Mapping[str, torch.Tensor],
     ready: Mapping[str, torch.Tensor],
+    keep: Callable[[torch.Tensor], Tensor] = from_torch,
 ) -> dict[Tensor, Tensor]:
     """Values come from the file wherever the module holds them in another type or form."""
     replacements: dict[Tensor, Tensor] = {}
     for key, tensor in tensors_of(model.module).items():
         name = graph.trace.recorder.names[id(tensor)]
-        if key not in copy.keys or not (name in cut.indices or name in shifts):
+        if key not in copy.keys or not (name in indices or name in shifts):
             continue
         saved = copy.state_dict.tensors[copy.keys[key]]
         is_ready = name in ready and str(tensor.dtype) == f"torch.{saved.dtype.name}" and key not in copy.masks
         if saved not in replacements:
-            replacements[saved] = from_torch(ready[name] if is_ready else _finished(to_torch(saved), name, cut, shifts))
+            replacements[saved] = keep(ready[name] if is_ready else _finished(to_torch(saved), name, indices, shifts))
         for follower in (copy.state_dict.tensors[other] for other in copy.followers.get(key, ())):
             if follower not in replacements:
-                replacements[follower] = from_torch(_finished(to_torch(follower), name, cut, {}))
+                replacements[follower] = keep(_finished(to_torch(follower), name, indices, {}))
     return replacements

@@ -1,5 +1,8 @@
 """What the report says about a cut."""
 
+from collections.abc import Mapping
+from functools import partial
+
 import numpy as np
 
 from prunecli.channels import cfg
@@ -9,32 +12,41 @@ from prunecli.channels.cut import Cut
 from prunecli.channels.groups import Graph, Group
 from prunecli.channels.importance import Importance
 from prunecli.channels.labels import Axis
-from prunecli.channels.reindex import survivors
+from prunecli.channels.reindex import Choice, reordered, survivors
 from prunecli.models.model import Model
 from prunecli.reporting.report import Channels, GroupReport, LayerWidth, Report
 
 
-def describe_cut(model: Model, graph: Graph, cut: Cut, importance: Importance, is_global: bool) -> Report:
-    stays = survivors(graph, cut.choice)
-
-    def layer_name(axis: Axis) -> str:
-        return model.name_on_disk(axis.tensor).rpartition(".")[0] or axis.tensor
+def describe_groups(
+    model: Model, graph: Graph, choice: Choice, pinned: Mapping[Group, str], gains: Mapping[Group, float]
+) -> tuple[GroupReport, ...]:
+    stays, layer_name = survivors(graph, choice), partial(_layer_name, model)
 
     def group_report(group: Group) -> GroupReport:
         channels = graph.channels(group.first_layer)
-        is_member = np.isin(channels, group.channels)
+        index = reordered(graph, choice, group.first_layer)[np.isin(channels, group.channels)]
         makers = [*group.roles["output"], *output_side(group)]
         return GroupReport(
             tuple(dict.fromkeys(map(layer_name, makers))),
             tuple(dict.fromkeys(map(layer_name, group.roles["input"]))),
-            int(is_member.sum()),
-            tuple(np.flatnonzero(is_member & stays[channels]).tolist()),
-            cut.pinned.get(group),
+            len(index),
+            tuple(index[stays[channels[index]]].tolist()),
+            pinned.get(group),
+            gains.get(group),
         )
 
+    return tuple(map(group_report, graph.groups))
+
+
+def _layer_name(model: Model, axis: Axis) -> str:
+    return model.name_on_disk(axis.tensor).rpartition(".")[0] or axis.tensor
+
+
+def describe_cut(model: Model, graph: Graph, cut: Cut, importance: Importance, is_global: bool) -> Report:
+    stays = survivors(graph, cut.choice)
     reasons = {axis: cut.pinned.get(group) for group in graph.groups for axis in group.roles["output"]}
     layers = [
-        LayerWidth(layer_name(axis), before, after, reasons.get(axis) if before == after else None)
+        LayerWidth(_layer_name(model, axis), before, after, reasons.get(axis) if before == after else None)
         for axis in graph.trace.recorder.roles["output"]
         for before, after in [(cfg.width(graph, axis, {}), cfg.width(graph, axis, cut.indices))]
     ]
@@ -44,12 +56,11 @@ def describe_cut(model: Model, graph: Graph, cut: Cut, importance: Importance, i
     return Report(
         "slim",
         None,
-        importance=importance if isinstance(importance, str) else "custom",
         threshold=float(ranked[removed_count]) if is_global else None,
         channels=Channels(prunable, prunable - removed_count),
         cfg=tuple(cfg.cfg_of(graph, cfg.cfg_layers(graph, importance), cut.indices)),
         layers=tuple(layers),
-        groups=tuple(map(group_report, graph.groups)),
+        groups=describe_groups(model, graph, cut.choice, cut.pinned, {}),
     )
 
 

@@ -1,7 +1,7 @@
 """Following channels through a forward pass, operation by operation."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -18,6 +18,7 @@ from prunecli.models.binding import tensors_of
 from prunecli.models.inputs import Inputs, tensors_in
 from prunecli.models.model import Model
 from prunecli.models.resize import assigned
+from prunecli.models.streaming import streaming
 from prunecli.usercode import blame
 
 OUTPUT = "they are the model's output"
@@ -58,7 +59,7 @@ def _trace(model: Model, is_hollow: bool, batch: int | None, with_training: bool
             recorder.weights[id(tensor)] = Flow(tensor.shape, dims)
     scales = _handwritten_scales(module, recorder)
     tracer = _Tracer(recorder)
-    with assigned(module, {scale: torch.zeros_like(scale) for scale in scales if is_hollow}):
+    with assigned(module, {scale: torch.zeros_like(scale) for scale in scales if is_hollow}), _with_stacks(model):
         result = tracer.run(module.eval(), model.inputs(batch))
     calls, shapes = list(recorder.calls), [tensor.shape for tensor in tensors_in(result)]
     macs, steps = recorder.fixed_macs // (batch or 1), len(recorder.sequence)
@@ -72,9 +73,15 @@ def _trace(model: Model, is_hollow: bool, batch: int | None, with_training: bool
 
     if with_training and unused():  # an auxiliary head, say
         # If it needs targets to train, what stays unused is protected by its size.
-        with suppress(Exception), assigned(module, {}):
+        with suppress(Exception), assigned(module, {}), _with_stacks(model):
             tracer.run(module.train(), model.inputs(batch))
     return Trace(tensors, recorder, calls, macs, batch, shapes, steps, unused())
+
+
+def _with_stacks(model: Model) -> AbstractContextManager[None]:
+    """Stand-ins do for a trace, except in the kernels for stacked experts."""
+    tensors = tensors_of(model.module) if model.on_disk else {}
+    return streaming(model, {}) if any(tensors[key].ndim > 2 for key in model.absent) else nullcontext()
 
 
 def run_hollow(module: nn.Module, inputs: Inputs) -> Any:
@@ -136,7 +143,7 @@ class _Tracer(EagerMode):  # type: ignore[no-untyped-call]
 
     def run(self, module: nn.Module, inputs: Inputs) -> Any:
         recorder = self.recorder
-        for tensor in tensors_in((inputs.args, inputs.kwargs)):
+        for tensor in tensors_in(inputs.values):
             recorder.remember(tensor, Flow(tensor.shape, (FIXED,) * tensor.ndim, is_weight=False))
         with ExitStack() as hooks:
             for path, layer in module.named_modules() if self.follow else ():
@@ -154,8 +161,9 @@ class _Tracer(EagerMode):  # type: ignore[no-untyped-call]
     def _enter(self, path: str, *_: Any) -> None:
         self.recorder.modules.append(path)
 
-    def _leave(self, *_: Any) -> None:
-        self.recorder.modules.pop()
+    def _leave(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        recorder = self.recorder
+        recorder.outputs.setdefault(recorder.modules.pop(), [recorder.flow(t).dims for t in tensors_in(output)])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}

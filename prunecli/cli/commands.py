@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from prunecli.cli.options import (
+    CALIBRATION,
     CHECKPOINT_HELP,
     COMMON,
     DATA,
@@ -52,10 +53,22 @@ def overview(
     flag("pattern", str, "PATTERN", "m4n2_1d (default), N:M, m4n2_2d_best, m4n2_2d_greedy, unstructured, or code."),
     flag("density", float, "SHARE", "For unstructured: the share of weights to keep."),
     flag("scope", str, "layer|global", "For unstructured: a threshold a layer (default), or one."),
-    flag("importance", str, "NAME", "magnitude (default) or random."),
+    flag(
+        "importance",
+        str,
+        "NAME",
+        "magnitude (default) or random; with --calibration, reconstruction (default) or wanda.",
+    ),
+    flag(
+        "permute",
+        bool,
+        None,
+        "Reorder channels first, so that N:M keeps more. Needs the model.",
+        opposite="/--no-permute",
+    ),
     flag("keep_removed", bool, None, "Write the removed values to OUTPUT.removed, for `restore`."),
     flag("remask", bool, None, "Restore the removed values first, then prune."),
-    *LAYERS + WRITING + MODEL + DATA + COMMON,
+    *CALIBRATION + LAYERS + WRITING + MODEL + DATA + COMMON,
 )
 def sparsify(checkpoint: Checkpoint = None, **flags: Any) -> int:
     """Zero weights in an N:M or unstructured pattern.
@@ -71,10 +84,15 @@ def sparsify(checkpoint: Checkpoint = None, **flags: Any) -> int:
     flag("macs", float, "SHARE", "Keep at most this share of the multiply-accumulates."),
     flag("params", float, "SHARE", "Keep at most this share of the parameters."),
     flag("cfg", str, "WIDTHS", "Slim to these widths, as 4,A,11,A."),
-    flag("importance", str, "NAME", "bn (default), l2 (default without BatchNorm), l1, ln, random, or code."),
+    flag(
+        "importance",
+        str,
+        "NAME",
+        "bn (default), l2 (default without BatchNorm), l1, ln, random, code, or with --calibration, reconstruction (default).",
+    ),
     flag("scope", str, "global|layer", "One ranking (default), or the same share of every layer."),
     flag("round_to", int, "N", "Round widths to this multiple. Default: 8 from 32, 16 from 128."),
-    *LAYERS + WRITING + MODEL + DATA + COMMON,
+    *CALIBRATION + LAYERS + WRITING + MODEL + DATA + COMMON,
 )
 def slim(checkpoint: Checkpoint = None, **flags: Any) -> int:
     """Remove channels and write a smaller model.

@@ -13,9 +13,11 @@ _GLOB_HELP = "a glob on tensor or module names, or type:Linear. Repeatable."
 Checkpoint = Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=CHECKPOINT_HELP, show_default=False)]
 
 
-def flag(name: str, kind: Any, metavar: str | None, help: str, short: str = "") -> inspect.Parameter:
+def flag(
+    name: str, kind: Any, metavar: str | None, help: str, short: str = "", opposite: str = ""
+) -> inspect.Parameter:
     """A flag that is None unless given, so that the spec's value stands. It becomes the keyword `name`."""
-    spellings = [*filter(None, [short]), "--" + name.replace("_", "-")]
+    spellings = [*filter(None, [short]), "--" + name.replace("_", "-") + opposite]
     option = typer.Option(*spellings, help=help, metavar=metavar, show_default=False)
     annotation: Any = Annotated[kind | None, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -56,6 +58,11 @@ DATA = (
     flag("seq_len", int, "N", "Tokens in a window of text. Default: 512."),
     flag("batch_size", int, "N", "Samples in a batch.", "-b"),
     flag("metric", str, "CODE", "Your own score, as file.py:function."),
+)
+CALIBRATION = (
+    flag("calibration", str, "DATA", f"Unlabelled samples to repair the pruned model with. {DATA_HELP}"),
+    flag("samples", int, "N", "How many of them to use. Default: 256, or 16,384 tokens of text."),
+    flag("effort", str, "LEVEL", "fast, default or best."),
 )
 COMMON = (
     flag("key", str, "KEY", "Which state dict of a training checkpoint to use."),

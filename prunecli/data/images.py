@@ -32,10 +32,12 @@ def class_folders(folder: Path) -> list[str]:
     )
 
 
-def read_images(folder: Path, model: Model, settings: DataSpec, fallback_classes: Sequence[str]) -> Data:
+def read_images(
+    folder: Path, model: Model, settings: DataSpec, fallback_classes: Sequence[str], is_labelled: bool
+) -> Data:
     """`fallback_classes` are the training set's, for a validation set that may lack some."""
-    folders = class_folders(folder)
-    label_of, guessed = _labels(folder, folders, model, settings, fallback_classes)
+    folders = class_folders(folder) if is_labelled else []
+    label_of, guessed = _labels(folder, folders, model, settings, fallback_classes) if folders else ({}, ())
     names = [np.array([os.fsencode(name) for name in _image_names(folder, sub)], "S") for sub in folders or [""]]
     files = np.concatenate(names)
     if not len(files):
@@ -81,6 +83,7 @@ def read_images(folder: Path, model: Model, settings: DataSpec, fallback_classes
         batch_size=batch_size_for(3 * steps.size[0] * steps.size[1]),
         targets=None if labels is None else torch.from_numpy(labels),
         guessed_classes=guessed,
+        augments=augments,
         notes=notes,
     )
 

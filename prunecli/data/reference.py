@@ -19,7 +19,7 @@ from prunecli.spec import DataSpec
 from prunecli.usercode import blame, is_code_reference, load_code
 
 
-def open_data(reference: Any, model: Model, settings: DataSpec, resources: ExitStack) -> Data:
+def open_data(reference: Any, model: Model, settings: DataSpec, resources: ExitStack, is_labelled: bool = True) -> Data:
     if not isinstance(reference, str | os.PathLike):
         return _from_code(reference, type(reference).__name__, settings)
     if isinstance(reference, str) and is_code_reference(reference):
@@ -32,11 +32,11 @@ def open_data(reference: Any, model: Model, settings: DataSpec, resources: ExitS
         from prunecli.data.images import class_folders, read_images
 
         train = Path(settings.train) if isinstance(settings.train, str | os.PathLike) else path
-        return read_images(path, model, settings, class_folders(train) if train.is_dir() else ())
+        return read_images(path, model, settings, class_folders(train) if train.is_dir() else (), is_labelled)
     if path.suffix in (".npz", ".safetensors"):
         return read_arrays(path, model)
     if path.suffix in (".txt", ".jsonl"):
-        return read_text(path, model, settings, resources)
+        return read_text(path, model, settings, resources, is_labelled)
     raise InputError(
         f"{path} is not a kind of data that prunecli reads. "
         "Use an image folder, .npz, .safetensors, .txt, .jsonl, or file.py:function."

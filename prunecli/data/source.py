@@ -26,6 +26,8 @@ class Data:
     batch_size: int = 32  # what suits samples of this size
     targets: torch.Tensor | None = None  # all of them, where that is cheap, so that they can be checked at once
     guessed_classes: Sequence[str] = ()  # folder names that are the classes only if they are all there
+    augments: bool = False  # whether a seed changes what `fetch` gives
+    is_windows: bool = False  # of one long text
     notes: list[str] = field(default_factory=list)
 
 

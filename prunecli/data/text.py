@@ -25,7 +25,7 @@ _LAST_WORD_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _WINDOW = 512
 
 
-def read_text(path: Path, model: Model, settings: DataSpec, resources: ExitStack) -> Data:
+def read_text(path: Path, model: Model, settings: DataSpec, resources: ExitStack, is_labelled: bool) -> Data:
     tokenizer = huggingface.load_tokenizer(settings.tokenizer or model.folder)
     limit = getattr(getattr(model.module, "config", None), "max_position_embeddings", None)
     given = model.shapes[0][-1] if model.has_given_shape else None
@@ -36,7 +36,7 @@ def read_text(path: Path, model: Model, settings: DataSpec, resources: ExitStack
     try:
         if huggingface.is_causal(model.module) or not huggingface.is_hugging_face(model.module):
             return _windows(path, tokenizer, length, scratch)
-        return _labelled(path, tokenizer, length, model, scratch)
+        return _sentences(path, tokenizer, length, model, scratch, is_labelled)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
@@ -62,7 +62,7 @@ def _windows(path: Path, tokenizer: Any, length: int, scratch: File) -> Data:
             scratch.read_into(4 * length * index, row)
         return torch.from_numpy(batch).long(), None
 
-    return Data(str(path), total // length, fetch, batch_size=min(max(2048 // length, 1), 32))
+    return Data(str(path), total // length, fetch, batch_size=min(max(2048 // length, 1), 32), is_windows=True)
 
 
 def _chunks(path: Path) -> Iterator[str]:
@@ -84,7 +84,7 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             if not line.strip():
                 continue
             try:
-                row = json.loads(line)
+                row = json.loads(line) if path.suffix == ".jsonl" else {"text": line.strip()}
             except (ValueError, RecursionError):
                 row = None
             if not isinstance(row, dict) or not isinstance(row.get("text"), str):
@@ -92,9 +92,9 @@ def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             yield number, row | {"text": row["text"].encode(errors="replace").decode()}  # half an emoji is no text
 
 
-def _labelled(path: Path, tokenizer: Any, length: int, model: Model, scratch: File) -> Data:
-    """For a text classifier: a line has `text` and `label`, a number or a name from the model's config."""
-    if path.suffix != ".jsonl" or "SequenceClassification" not in type(model.module).__name__:
+def _sentences(path: Path, tokenizer: Any, length: int, model: Model, scratch: File, is_labelled: bool) -> Data:
+    """For an encoder, each line is a sample. A classifier's `label` is a number or a name from the model's config."""
+    if is_labelled and (path.suffix != ".jsonl" or "SequenceClassification" not in type(model.module).__name__):
         raise InputError(
             f"{type(model.module).__name__} cannot learn from {path}. Plain text suits causal language models, "
             "and .jsonl with text and label suits classifiers; otherwise give a Dataset and --loss."
@@ -103,18 +103,22 @@ def _labelled(path: Path, tokenizer: Any, length: int, model: Model, scratch: Fi
     ends, labels = array("q", [0]), array("q")
     for number, row in _rows(path):
         label = names.get(row["label"]) if isinstance(row.get("label"), str) else row.get("label")
-        if not isinstance(label, int) or abs(label) > 1 << 31:
+        if is_labelled and (not isinstance(label, int) or abs(label) > 1 << 31):
             raise InputError(f"{path}, line {number}: `label` must be a class number or one of {list(names)[:5]}.")
         text = row["text"].encode()
         scratch.write(ends[-1], text or b" ")
         ends.append(ends[-1] + max(len(text), 1))
-        labels.append(label)
+        labels.append(label if is_labelled and label else 0)
     if not labels:
         raise InputError(f"{path} holds no lines. Give a file with some.")
+    module: Any = model.module
 
     def fetch(indices: Indices, seed: int | None) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
         texts = [scratch.read(ends[i], ends[i + 1] - ends[i]).decode() for i in indices]
-        inputs = tokenizer(texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
-        return dict(inputs), torch.tensor([labels[i] for i in indices])
+        inputs = dict(tokenizer(texts, padding=True, truncation=True, max_length=length, return_tensors="pt"))
+        if not is_labelled and module.config.is_encoder_decoder:  # its decoder reads the same text
+            inputs["decoder_input_ids"] = inputs["input_ids"].roll(1, 1)
+            inputs["decoder_input_ids"][:, 0] = getattr(module.config, "decoder_start_token_id", None) or 0
+        return inputs, torch.tensor([labels[i] for i in indices])
 
     return Data(str(path), len(labels), fetch, batch_size=16, targets=torch.tensor(labels))

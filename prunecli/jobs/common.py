@@ -10,6 +10,7 @@ from prunecli.checkpoint.destination import Destination
 from prunecli.checkpoint.reader import Source
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError, printable
+from prunecli.reporting.report import Calibration
 from prunecli.spec import PathLike, Section, Spec, load_spec
 
 
@@ -27,12 +28,17 @@ def choose_source(given: "Source | None", settings: Section, command: str) -> So
     return source
 
 
-def recovery_advice(checkpoint: Checkpoint, destination: Destination | None, record: Mapping[str, Any]) -> str:
+def recovery_advice(
+    checkpoint: Checkpoint, destination: Destination | None, record: Mapping[str, Any], calibration: Calibration | None
+) -> str:
     warning = "The model now needs recovery. Pruning by itself costs accuracy, often nearly all of it."
-    if destination is None or checkpoint.path is None:
-        return f"{warning} Next, train it with `prunecli.finetune`."
     model = "" if "ref" in record or checkpoint.state_dicts[0].config else " --model MODEL"
-    return f"{warning} Next: prunecli finetune {destination.path}{model} --train DATA --teacher {checkpoint.source}"
+    training = "prunecli.finetune"
+    if destination and checkpoint.path:
+        training = f"prunecli finetune {destination.path}{model} --train DATA --teacher {checkpoint.source}"
+    if calibration:
+        return f"If you have training data, more can be won back: {training}"
+    return f"{warning} Prune with --calibration SAMPLES, which needs no labels, or train it: {training}"
 
 
 def protect_inputs(destination: Destination | None, *inputs: object) -> None:

@@ -42,20 +42,22 @@ def model_settings(from_spec: ModelSpec, flags: ModelFlags) -> ModelSpec:
     return override(from_spec, ref=reference, args={**inherited, **arguments}, **given)
 
 
-def model_of(checkpoint: Checkpoint, source: Source, settings: ModelSpec) -> "Model":
+def model_of(checkpoint: Checkpoint, source: Source, settings: ModelSpec, streams: bool = False) -> "Model":
     from prunecli.models.loader import copy_of, open_model
 
     if isinstance(source, str | os.PathLike):
         # A module given as `model=` only describes the architecture; the checkpoint goes into a copy.
-        return open_model(checkpoint, replace(settings, ref=copy_of(settings.ref)))
+        return open_model(checkpoint, replace(settings, ref=copy_of(settings.ref)), streams=streams)
     return open_model(checkpoint, settings, live=source)
 
 
-def optional_model(checkpoint: Checkpoint, source: Source, settings: ModelSpec, is_needed: bool) -> "Model | None":
+def optional_model(
+    checkpoint: Checkpoint, source: Source, settings: ModelSpec, is_needed: bool, streams: bool = False
+) -> "Model | None":
     """Building a model takes seconds, so a command that can do without builds one only when asked."""
     is_described = settings.ref is not None or settings.input_shape or settings.example_inputs is not None
     if is_needed or is_described or (settings.trust_pickle and checkpoint.state_dicts[0].modules):
-        return model_of(checkpoint, source, settings)
+        return model_of(checkpoint, source, settings, streams)
     if settings.args:
         raise InputError("--model-arg needs a model. Add --model.")
     return None
@@ -66,14 +68,19 @@ def with_model(checkpoint: Checkpoint, model: "Model | None") -> tuple[Checkpoin
     if model is None:
         return checkpoint, None
     from prunecli.channels.trace import trace
+
+    macs = trace(model, with_training=False).macs if model.can_run else None
+    manifest = checkpoint.manifest or Manifest()
+    manifest = replace(manifest, model={**manifest.model, **model.record})
+    return replace(with_layer_kinds(checkpoint, model), manifest=manifest), macs
+
+
+def with_layer_kinds(checkpoint: Checkpoint, model: "Model") -> Checkpoint:
     from prunecli.models.binding import described_modules
 
     modules = described_modules(model.module, model.copies)
     state_dicts = tuple(replace(d, modules={**d.modules, **modules.get(d, {})}) for d in checkpoint.state_dicts)
-    macs = trace(model, with_training=False).macs if model.can_run else None
-    manifest = checkpoint.manifest or Manifest()
-    manifest = replace(manifest, model={**manifest.model, **model.record})
-    return replace(checkpoint, state_dicts=state_dicts, manifest=manifest), macs
+    return replace(checkpoint, state_dicts=state_dicts)
 
 
 def open_counterpart(source: Source, key: str | None, resources: ExitStack) -> Checkpoint:

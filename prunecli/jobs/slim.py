@@ -1,17 +1,14 @@
 """`slim`: remove channels, and write the smaller model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Unpack
 
 from prunecli.channels import summary
-from prunecli.channels.constraints import BySetting, apply_globs, config_changes, config_widths, without_setting
-from prunecli.channels.cut import Cut, NothingToSlim, default_importance, find_cut
-from prunecli.channels.groups import Graph, Group, find_groups
-from prunecli.channels.importance import Importance
+from prunecli.channels.constraints import config_changes
+from prunecli.channels.groups import find_groups
 from prunecli.channels.rewrite import Rewritten, rewrite
-from prunecli.channels.selection import Target
 from prunecli.channels.trace import trace
 from prunecli.checkpoint.destination import choose_destination
 from prunecli.checkpoint.manifest import Manifest
@@ -19,7 +16,9 @@ from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError, some_of
 from prunecli.jobs import output as outputs
+from prunecli.jobs.calibrating import prepare, require_calibration
 from prunecli.jobs.common import choose_source, find_spec, protect_inputs, recovery_advice
+from prunecli.jobs.cutting import choose_cut, repair_cut
 from prunecli.jobs.modelling import model_of
 from prunecli.jobs.report import describe
 from prunecli.jobs.validation import Flags, compare, settings_from
@@ -27,8 +26,6 @@ from prunecli.models.model import Model
 from prunecli.pattern import parse_structured
 from prunecli.reporting.report import Report
 from prunecli.spec import SLIM_TARGETS, PathLike, ReportSpec, Section, SlimSpec, inherit, override
-from prunecli.spec_values import cfg_list
-from prunecli.usercode import is_code_reference, load_code
 
 
 def slim(
@@ -42,6 +39,9 @@ def slim(
     importance: str | Callable[..., Any] | None = None,
     scope: str | None = None,
     round_to: int | None = None,
+    calibration: Any = None,
+    samples: int | None = None,
+    effort: str | None = None,
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
     key: str | None = None,
@@ -68,6 +68,7 @@ def slim(
         importance=importance,
         scope=scope,
         round_to=round_to,
+        effort=effort,
         include=include,
         exclude=exclude,
         key=key,
@@ -76,6 +77,8 @@ def slim(
     if not settings.layers and all(getattr(settings, name) is None for name in SLIM_TARGETS):
         raise InputError("Give a target: --keep 0.7, --macs 0.5, --params 0.5 or --cfg 4,A,11,A.")
     model_settings, data_settings = settings_from(spec, flags)
+    data_settings = override(data_settings, calibration=calibration, samples=samples)
+    require_calibration(data_settings, settings.importance, {"samples": samples, "effort": effort})
     source = choose_source(checkpoint, settings, "slim")
 
     with ExitStack() as resources:
@@ -83,19 +86,13 @@ def slim(
         destination = None
         if opened.path or settings.output:
             destination = choose_destination(opened, settings.output, "slim", force or dry_run)
-        protect_inputs(destination, data_settings.val, spec_name)
+        protect_inputs(destination, data_settings.val, data_settings.calibration, spec_name)
         model = model_of(opened, source, model_settings)
+        setting = prepare(model, model_settings, data_settings, settings, resources, quiet)
         comparison = compare(model, data_settings, resources, quiet)
         graph = find_groups(trace(model), model)
-
-        ranking = _ranking(settings, graph)
-        try:
-            cut, by_setting = _cut(opened, model, graph, ranking, settings, quiet)
-        except NothingToSlim:
-            if settings.importance is not None or ranking == "l2" or settings.include or settings.exclude:
-                raise
-            ranking = "l2"  # the proof pinned everything that BatchNorm ranks
-            cut, by_setting = _cut(opened, model, graph, ranking, settings, quiet)
+        cut, ranking, by_setting, ranked_by = choose_cut(opened, model, graph, settings, setting, quiet)
+        repaired, calibrated = repair_cut(opened, model, graph, cut, settings, setting, destination, dry_run, resources)
 
         dense = describe(opened, ReportSpec(), quiet)
         before = dense.totals
@@ -103,8 +100,10 @@ def slim(
         report = summary.describe_cut(model, graph, cut, ranking, is_global)
         macs_after = summary.macs_after(graph, cut)
         changes = config_changes(model, graph, cut, by_setting)
-        notes = summary.notes_on(graph, cut, ranking, settings.keep, was_default=settings.importance is None)
-        result = rewrite(opened, model, graph, cut, changes)
+        notes = summary.notes_on(
+            graph, cut, ranking, settings.keep, was_default=ranked_by == ranking != settings.importance
+        )
+        result = rewrite(opened, model, graph, cut, changes, repaired)
         after = describe(result.checkpoint, ReportSpec(), quiet)
         assert before and after.totals
         size = before.bytes - opened.tensor_bytes + result.checkpoint.tensor_bytes
@@ -113,11 +112,13 @@ def slim(
             manifest = _manifest(opened, model, result, settings)
             size, written_notes = outputs.write(result.checkpoint, destination, manifest, resources, quiet)
             notes = (*written_notes, *_loading_notes(opened, bool(changes) or not cut.choice), *notes)
-        metrics, scoring_notes = comparison.after(result.values) if comparison else (None, ())
+        metrics, scoring_notes = (
+            comparison.after(result.values) if comparison and not (dry_run and setting) else (None, ())
+        )
         if opened.path is None and not dry_run:
             result.apply()
 
-    advice = recovery_advice(opened, destination, model.record) if cut.choice else "No channel was removed."
+    advice = recovery_advice(opened, destination, model.record, calibrated) if cut.choice else "No channel was removed."
     return replace(
         report,
         input=opened.source,
@@ -128,35 +129,12 @@ def slim(
         totals=replace(after.totals, macs=macs_after, bytes=size),
         tensors=after.tensors,
         cfg=result.cfg or report.cfg,
+        importance=ranked_by,
+        calibration=calibrated,
         metrics=metrics,
         metrics_before=comparison.before if comparison else None,
         notes=(*notes, *scoring_notes, advice),
     )
-
-
-def _ranking(settings: SlimSpec, graph: Graph) -> Importance:
-    choice = settings.importance or default_importance(graph)
-    return load_code(choice) if isinstance(choice, str) and is_code_reference(choice) else choice
-
-
-def _cut(
-    checkpoint: Checkpoint, model: Model, graph: Graph, ranking: Importance, settings: SlimSpec, quiet: bool
-) -> tuple[Cut, BySetting]:
-    left_alone, own_shares = apply_globs(graph, model, settings)
-    by_setting = config_widths(graph, model, checkpoint, ranking) if settings.scope != "global" else {}
-    left_alone = without_setting(graph, by_setting) | left_alone
-    target = _target(settings, own_shares, list(by_setting.values()))
-    return find_cut(model, graph, ranking, target, left_alone, settings.seed or 0, quiet), by_setting
-
-
-def _target(
-    settings: SlimSpec, own_shares: Mapping[Group, float], equal: Sequence[Sequence[Group]]
-) -> Target | Sequence[int | str]:
-    if settings.cfg is not None:
-        return cfg_list(settings.cfg)
-    measure = "macs" if settings.macs else "params" if settings.params else "keep"
-    share = settings.macs or settings.params or settings.keep or 1.0
-    return Target(measure, share, settings.scope == "layer", settings.round_to, own_shares, equal)
 
 
 def _manifest(checkpoint: Checkpoint, model: Model, result: Rewritten, settings: SlimSpec) -> Manifest:

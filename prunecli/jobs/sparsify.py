@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Unpack
+from typing import Any, Unpack
 
 from prunecli.checkpoint.destination import Destination, check_replaceable, choose_destination, publish
 from prunecli.checkpoint.draft import memory_draft
@@ -12,8 +12,10 @@ from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
 from prunecli.jobs import output as outputs
+from prunecli.jobs.calibrating import prepare, require_calibration
 from prunecli.jobs.common import choose_source, find_spec, protect_inputs, recovery_advice
 from prunecli.jobs.modelling import optional_model, with_model
+from prunecli.jobs.repairing import Repaired, repair_sparse
 from prunecli.jobs.restore import restored_copy
 from prunecli.jobs.validation import Flags, compare, settings_from
 from prunecli.pattern import MaskFunction, Pattern, Unstructured, parse_pattern
@@ -37,6 +39,10 @@ def sparsify(
     importance: str | None = None,
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
+    permute: bool | None = None,
+    calibration: Any = None,
+    samples: int | None = None,
+    effort: str | None = None,
     keep_removed: bool | None = None,
     remask: bool | None = None,
     key: str | None = None,
@@ -62,6 +68,8 @@ def sparsify(
         importance=importance,
         include=include,
         exclude=exclude,
+        permute=permute,
+        effort=effort,
         keep_removed=keep_removed,
         remask=remask,
         key=key,
@@ -69,21 +77,49 @@ def sparsify(
     )
     default_pattern, patterns = _patterns(settings)
     model_settings, data_settings = settings_from(spec, flags)
+    data_settings = override(data_settings, calibration=calibration, samples=samples)
+    require_calibration(
+        data_settings, settings.importance, {"samples": samples, "effort": None if settings.permute else effort}
+    )
     source = choose_source(checkpoint, settings, "sparsify")
 
     with ExitStack() as resources:
         opened = open_checkpoint(source, settings.key, resources, quiet)
         destination = _destination(opened, settings, force or dry_run)
-        protect_inputs(destination, data_settings.val, spec_name)
+        protect_inputs(destination, data_settings.val, data_settings.calibration, spec_name)
         if settings.remask:
             opened = restored_copy(opened, settings.key, None if dry_run else destination, resources, quiet)
-        model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)
+        calibrates = data_settings.calibration is not None
+        model = optional_model(
+            opened,
+            source,
+            model_settings,
+            bool(calibrates or settings.permute or data_settings.val is not None),
+            bool(calibrates or settings.permute),
+        )
         opened, macs = with_model(opened, model)
         layers = plan(opened, settings, default_pattern, patterns)
         require_coverage(layers, opened.source)
 
+        setting = prepare(model, model_settings, data_settings, settings, resources, quiet)
         comparison = compare(model, data_settings, resources, quiet)
-        changing, records = _changing(opened, layers, settings), {}
+        permuted = None
+        if model and settings.permute:
+            from prunecli.jobs.permuting import permuted_copy
+
+            permuted = permuted_copy(
+                opened, model, layers, setting, settings, None if dry_run else destination, resources, quiet
+            )
+            opened, model = permuted.checkpoint, permuted.model
+            layers = plan(opened, settings, default_pattern, patterns)
+        repaired = Repaired(layers)
+        if model and setting:
+            repaired = repair_sparse(opened, model, layers, setting, settings, destination, dry_run, resources)
+        layers = repaired.layers
+        changing, records = (
+            _changing(opened, layers, settings) | repaired.replaced.keys() | (permuted.names if permuted else set()),
+            {},
+        )
         # A dry run keeps no weights, unless they are to be scored.
         draft = memory_draft({n: t for n, t in opened.named_tensors() if dry_run and comparison and n in changing})
         if not dry_run:
@@ -92,24 +128,27 @@ def sparsify(
             draft = result.draft
             if settings.keep_removed and destination and result.stage:
                 handle = resources.enter_context((result.stage / "removed").open("x+b", buffering=0))
-                records = lay_out_removed(layers, handle, bare_names=destination.form != "same")
+                records = lay_out_removed(layers, handle, destination.form != "same", repaired.replaced)
         random_seed = (settings.seed or 0) if settings.importance == "random" else None
         outcomes = sweep.prune(layers, draft, records, random_seed, quiet)
+        outcomes = repaired.against_dense(outcomes)
         manifest = _manifest(opened, settings, layers, outcomes)
 
         size_before = size = opened.size
-        notes = [*densities.unread_notes(opened), *draft.notes]
+        notes = [*densities.unread_notes(opened), *(permuted.notes if permuted else ()), *repaired.notes, *draft.notes]
         if not dry_run:
-            if records and destination and result.stage:
+            if settings.keep_removed and destination and result.stage:
                 publish(result.stage / "removed", removed_path(destination.path), force)
                 notes.append(f"The removed values are in {removed_path(destination.path)}, for `prunecli restore`.")
             size = outputs.commit(result, source, destination, manifest, resources) or size
-        metrics, scoring_notes = comparison.after_writing(draft.targets) if comparison else (None, ())
+        metrics, scoring_notes = (
+            comparison.after_writing(draft.targets) if comparison and not (dry_run and setting) else (None, ())
+        )
 
     measured = list(zip(layers, outcomes, strict=True))
     before, after = densities.totals(measured, size_before, before=True), densities.totals(measured, size)
     changed = any(outcome.tally and outcome.tally.nonzero < outcome.tally.nonzero_before for outcome in outcomes)
-    advice = recovery_advice(opened, destination, manifest.model)
+    advice = recovery_advice(opened, destination, manifest.model, repaired.report)
     return Report(
         "sparsify",
         opened.source,
@@ -120,6 +159,9 @@ def sparsify(
         before=replace(before, macs=macs),
         coverage=densities.coverage([pair for pair in measured if pair[0].pattern]),
         tensors=densities.tensor_reports(measured, manifest),
+        groups=permuted.groups if permuted else (),
+        permutation=permuted.report if permuted else None,
+        calibration=repaired.report,
         metrics=metrics,
         metrics_before=comparison.before if comparison else None,
         notes=(*notes, *scoring_notes, advice if changed else "The weights already held the pattern; none changed."),

@@ -50,8 +50,7 @@ def finish(
 ) -> Report:
     if not run.is_sharded:
         set_weights(model.module, outcome.weights)
-    # A loader that prefers the EMA must not find the old weights; a teacher or a snapshot stays as it is.
-    model = replace(model, copies=[model.copies[0], *(c for c in model.copies[1:] if c.is_average or model.folder)])
+    model = replace(model, copies=[model.copies[0], *model.following_copies])
     tuned, notes = revised(checkpoint, Revision(replacements(model, outcome.weights), is_trained=True), {})
     after = describe(tuned, ReportSpec(), run.quiet)
     binding = model.copies[0]

@@ -1,8 +1,8 @@
 """`--val` on any command. torch is imported only once there is data."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from prunecli.checkpoint.tensor import Tensor
@@ -58,27 +58,34 @@ class Comparison:
     before: Mapping[str, float]
 
     def after(self, values: "Mapping[torch.Tensor, torch.Tensor]") -> Scores:
-        """The scores with these new values. A failure now must not cost the finished work."""
+        """The scores with these new values."""
         from prunecli.models.resize import assigned
 
-        try:
-            with assigned(self.model.module, values):
-                return self.evaluator(self.model.module), tuple(self.evaluator.data.notes)
-        except PruneError as error:
-            return None, (f"The result could not be evaluated. {message_of(error)}",)
+        return self._scores(assigned(self.model.module, values))
 
     def after_writing(self, targets: Mapping[str, Tensor]) -> Scores:
         """The same, for new tensors by their names in the checkpoint."""
-        from prunecli.models.model import saved_values
+        from prunecli.models.streaming import holding
 
-        binding = self.model.copies[0]
-        saved = binding.state_dict
-        tensors = {key: targets.get(saved.prefix + key, tensor) for key, tensor in saved.tensors.items()}
-        return self.after(saved_values(self.model.module, replace(binding, state_dict=replace(saved, tensors=tensors))))
+        saved = self.model.copies[0].state_dict
+        return self._scores(
+            holding(self.model, {k: targets.get(saved.prefix + k, t) for k, t in saved.tensors.items()})
+        )
+
+    def _scores(self, change: AbstractContextManager[Any]) -> Scores:
+        """A failure now must not cost the finished work."""
+        try:
+            with change:
+                return self.evaluator(self.model.module), tuple(self.evaluator.data.notes)
+        except PruneError as error:
+            return None, (f"The result could not be evaluated. {message_of(error)}",)
 
 
 def compare(model: "Model | None", settings: DataSpec, resources: ExitStack, quiet: bool) -> Comparison | None:
     if model is None or settings.val is None:
         return None
+    from prunecli.models.streaming import streaming
+
     evaluator = make_evaluator(model, settings, resources, quiet)
-    return Comparison(model, evaluator, evaluator(model.module))
+    with streaming(model, {}):
+        return Comparison(model, evaluator, evaluator(model.module))

@@ -3,14 +3,14 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from prunecli.checkpoint.live import describe_module, to_torch
 from prunecli.checkpoint.table import Checkpoint, ModuleInfo, StateDict
-from prunecli.checkpoint.tensor import Shape
+from prunecli.checkpoint.tensor import Shape, Tensor
 from prunecli.errors import InputError
 from prunecli.models import huggingface
 from prunecli.models.resize import sizes_of_lazy
@@ -31,6 +31,17 @@ class Binding:
     masks: Mapping[str, str]  # the module's key to a pruning mask that the module itself lacks
     followers: Mapping[str, Sequence[str]]  # the module's key to masks and the like, of the same shape
     problems: Sequence[str] = ()  # why it is not a whole copy
+    pieces: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the same as `keys`, for a tensor saved in parts
+
+    def saved_keys(self, key: str) -> Sequence[str]:
+        return [self.keys[key]] if key in self.keys else self.pieces.get(key, ())
+
+    def with_tensors(self, changes: Mapping[str, Tensor]) -> "Binding":
+        """What is tied to a changed tensor changes too."""
+        saved = self.state_dict.tensors
+        new = {saved[key]: tensor for key, tensor in changes.items()}
+        tensors = {key: new.get(tensor, tensor) for key, tensor in saved.items()}
+        return replace(self, state_dict=replace(self.state_dict, tensors=tensors))
 
     def name(self, key: str) -> str:
         return self.state_dict.prefix + self.keys[key]
@@ -52,6 +63,14 @@ class Binding:
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and saved buffers themselves; a tied one appears under each of its names."""
     return {key: value for key, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+
+
+def first_names(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The same, with a tied one under its first name only."""
+    names: dict[torch.Tensor, str] = {}
+    for key, tensor in tensors_of(module).items():
+        names.setdefault(tensor, key)
+    return {key: tensor for tensor, key in names.items()}
 
 
 def bind(module: nn.Module, checkpoint: Checkpoint, by_order: bool = False) -> list[Binding]:
@@ -209,14 +228,19 @@ def _bind_by_order(tensors: Mapping[str, torch.Tensor], state_dict: StateDict) -
 
 
 def _bind_converted(module: nn.Module, tensors: Mapping[str, torch.Tensor], state_dict: StateDict) -> Binding:
-    """transformers renames some tensors as it loads them. Those that it fuses or splits stay unbound."""
+    """transformers renames some tensors as it loads them. Some it puts together from several."""
     base = f"{module.base_model_prefix}."
     saved = {key.removeprefix(base): key for key in state_dict.tensors}
-    handles = {key: tensor.detach() for key, tensor in tensors.items()}
+    handles = {key: tensor.detach().to("meta") for key, tensor in tensors.items()}
     key_of = {id(handle): key for key, handle in handles.items()}
     keys = {key: saved[key.removeprefix(base)] for key in tensors if key.removeprefix(base) in saved}
     for name, handle in huggingface.as_on_disk(module, handles).items():
         if id(handle) in key_of and name.removeprefix(base) in saved:
             keys[key_of[id(handle)]] = saved[name.removeprefix(base)]
     keys = {key: keys[key] for key in tensors if key in keys}
-    return Binding(state_dict, keys, {}, {}, () if keys else [f"none of its keys are in {state_dict.place}"])
+    pieces = {}
+    for key in (key for key in tensors if key not in keys and tensors[key].ndim > 1):
+        names = [name.removeprefix(base) for name in huggingface.as_on_disk(module, {key: handles[key]})]
+        if all(name in saved for name in names):
+            pieces[key] = [saved[name] for name in names]
+    return Binding(state_dict, keys, {}, {}, () if keys else [f"none of its keys are in {state_dict.place}"], pieces)

@@ -31,8 +31,11 @@ def is_hugging_face(module: nn.Module) -> bool:
 
 
 def is_causal(module: nn.Module) -> bool:
-    names = [base.__name__ for base in type(module).__mro__]
-    return is_hugging_face(module) and any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    return is_hugging_face(module) and _is_causal_class(type(module))
+
+
+def _is_causal_class(kind: type) -> bool:
+    return any(base.__name__.endswith(("ForCausalLM", "LMHeadModel")) for base in kind.__mro__)
 
 
 def load_tokenizer(source: str | Path | None) -> Any:
@@ -51,10 +54,7 @@ def from_folder(folder: Path, config: Mapping[str, Any], dtype: torch.dtype, arg
     if config.get("quantization_config") or _names_hub_code(config):
         raise InputError(f"{folder} is quantized or asks for code from the Hub. Use the plain model.")
     with blame(f"Loading {folder} with transformers"), _quiet(transformers):
-        named = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
-        is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-        loader: Any = named if is_model else transformers.AutoModel
-        module, loading = loader.from_pretrained(
+        module, loading = (_named_class(transformers, config) or transformers.AutoModel).from_pretrained(
             folder,
             dtype=dtype,
             trust_remote_code=False,
@@ -68,6 +68,32 @@ def from_folder(folder: Path, config: Mapping[str, Any], dtype: torch.dtype, arg
         raise InputError(f"{folder} lacks {some_of(missing)}. Check `architectures` in its config.json.")
     assert isinstance(module, nn.Module)
     return module
+
+
+def without_weights(folder: Path, config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module | None:
+    """A causal language model whose parameters take no memory, or None for any other model."""
+    transformers = require_package("transformers", "text")
+    named = _named_class(transformers, config)
+    if named is None or not _is_causal_class(named) or config.get("quantization_config") or _names_hub_code(config):
+        return None
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    # Building all of it on the meta device would lose the buffers that it computes and never saves.
+    with blame(f"Building {folder} with transformers"), _quiet(transformers):
+        settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+            module: nn.Module = named._from_config(settings, dtype=dtype)
+    for parameter in module.parameters():
+        zeros = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+        torch.utils.swap_tensors(parameter, nn.Parameter(zeros, parameter.requires_grad))  # type: ignore[no-untyped-call]
+    return module
+
+
+def _named_class(transformers: Any, config: Mapping[str, Any]) -> Any:
+    named = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
+    return named if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel) else None
 
 
 def _names_hub_code(value: Any, key: str = "") -> bool:

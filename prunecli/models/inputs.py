@@ -19,12 +19,16 @@ class Inputs:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def values(self) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+        return self.args, self.kwargs
+
     def run(self, module: nn.Module) -> Any:
         return module(*self.args, **self.kwargs)
 
     def copy_to(self, device: torch.device) -> "Inputs":
         """Fresh tensors, since a model may change its input in place."""
-        return Inputs(*map_tensors((self.args, self.kwargs), lambda tensor: tensor.detach().to(device, copy=True)))
+        return Inputs(*map_tensors(self.values, lambda tensor: tensor.detach().to(device, copy=True)))
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

@@ -1,7 +1,8 @@
 """A checkpoint and the model settings to a module that holds the checkpoint's weights."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Shape, Tensor
 from prunecli.errors import InputError
 from prunecli.models import huggingface
-from prunecli.models.binding import bind
+from prunecli.models.binding import bind, first_names, tensors_of
+from prunecli.models.blocks import own_matrices
 from prunecli.models.fit import check_fit, restore_groups
 from prunecli.models.inputs import default_shape
-from prunecli.models.model import Model, saved_values
+from prunecli.models.model import Model, saved_values, stand_in
 from prunecli.models.reference import build, find_factory, is_registered, plain_arguments, takes
 from prunecli.models.resize import assign
 from prunecli.spec import ModelSpec
@@ -26,13 +28,19 @@ from prunecli.spec_values import shapes_of
 from prunecli.usercode import blame, importable, load_code
 
 
-def open_model(checkpoint: Checkpoint, settings: ModelSpec, live: nn.Module | None = None) -> Model:
-    """`live` is the module that the checkpoint was read from, which holds its weights already."""
+def open_model(
+    checkpoint: Checkpoint, settings: ModelSpec, live: nn.Module | None = None, streams: bool = False
+) -> Model:
+    """`live` is the module that the checkpoint was read from, which holds its weights already.
+
+    With `streams`, a language model's blocks stay on disk: see `streaming`.
+    """
     manifest = checkpoint.manifest or Manifest()
     config = checkpoint.state_dicts[0].config
     reference, arguments = _reference(checkpoint, settings, manifest) if live is None else (live, {})
     shapes = shapes_of(settings.input_shape) or _recorded_shapes(manifest)
     holds_weights = live is not None
+    on_disk: Mapping[str, Sequence[str]] = {}
     if isinstance(reference, nn.Module):
         module = reference
     elif reference is not None:
@@ -43,8 +51,12 @@ def open_model(checkpoint: Checkpoint, settings: ModelSpec, live: nn.Module | No
             arguments = _chain_arguments(arguments, shapes, checkpoint.state_dicts[0].tensors)
         module = build(factory, arguments, str(getattr(reference, "__name__", reference)))
     elif checkpoint.path and checkpoint.path.is_dir() and "model_type" in config:
-        module = huggingface.from_folder(checkpoint.path, config, _stored_dtype(checkpoint), arguments)
-        holds_weights = True
+        dtype = _stored_dtype(checkpoint)
+        empty = huggingface.without_weights(checkpoint.path, config, dtype) if streams and not arguments else None
+        if empty and _is_all_saved(empty, checkpoint):
+            module, on_disk = empty, own_matrices(empty)
+        else:
+            module, holds_weights = huggingface.from_folder(checkpoint.path, config, dtype, arguments), True
     else:
         module = _unpickle(checkpoint, settings.trust_pickle)
     if isinstance(module, torch.jit.ScriptModule):
@@ -53,12 +65,14 @@ def open_model(checkpoint: Checkpoint, settings: ModelSpec, live: nn.Module | No
     copies = bind(module, checkpoint, by_order=reference == "cfg")
     if live is None:
         check_fit(module, copies[0], manifest, checkpoint.source)
-        assign(module, saved_values(module, copies[0], only_resized=holds_weights))
+        absent = {key for keys in on_disk.values() for key in keys}
+        assign(module, saved_values(module, copies[0], holds_weights, absent))
         restore_groups(module, manifest)
         mark_pruned(module, {key for key in copies[0].keys if copies[0].name(key) in manifest.tensors})
         with blame("Moving the model to --device or --dtype"):
-            dtype = getattr(torch, settings.dtype) if settings.dtype else None
-            module.to(device=pick_device(settings.device), dtype=dtype).eval()
+            _move(
+                module.eval(), absent, pick_device(settings.device), settings.dtype and getattr(torch, settings.dtype)
+            )
 
     name = reference if isinstance(reference, str) else None
     default = [shape for shape in [default_shape(module, name, config)] if shape]
@@ -68,7 +82,24 @@ def open_model(checkpoint: Checkpoint, settings: ModelSpec, live: nn.Module | No
     record = _record(name, arguments, shapes)
     folder = checkpoint.path if checkpoint.path and checkpoint.path.is_dir() else None
     examples = _examples(settings.example_inputs)
-    return Model(module, copies, shapes, examples, record, name, is_given, folder)
+    return Model(module, copies, shapes, examples, record, name, is_given, folder, on_disk)
+
+
+def _is_all_saved(module: nn.Module, checkpoint: Checkpoint) -> bool:
+    """Whether each tensor is in the checkpoint, and a tied one only once. Else transformers must sort it out."""
+    binding = bind(module, checkpoint)[0]
+    saved = Counter(tensor for key, tensor in tensors_of(module).items() if binding.saved_keys(key))
+    return all(saved[tensor] == 1 and binding.saved_keys(key) for key, tensor in first_names(module).items())
+
+
+def _move(module: nn.Module, absent: Collection[str], device: Any, dtype: Any) -> None:
+    """Stand-ins would be filled out on the way."""
+    shapes = {tensor: tensor.shape for key, tensor in tensors_of(module).items() if key in absent}
+    for tensor in shapes:
+        tensor.data = tensor.new_empty(0)
+    module.to(device=device, dtype=dtype)
+    for tensor, shape in shapes.items():
+        tensor.data = stand_in(shape, tensor)
 
 
 def fresh_model(settings: ModelSpec) -> tuple[Checkpoint, Model]:
@@ -94,13 +125,14 @@ def _record(reference: str | None, arguments: Mapping[str, Any], shapes: Sequenc
     return record
 
 
-def copy_of(reference: Any) -> Any:
+def copy_of(reference: Any, ready: Mapping[int, Any] | None = None) -> Any:
+    """`ready` holds, by the id of a part of the module, what to take as its copy."""
     if not isinstance(reference, nn.Module):
         return reference
     # Pruning hooks and weight norm leave computed weights behind, which `deepcopy` refuses.
     computed = [value for layer in reference.modules() for value in vars(layer).values() if torch.is_tensor(value)]
     with blame("Copying the model"):
-        return copy.deepcopy(reference, {id(value): value.detach() for value in computed})
+        return copy.deepcopy(reference, {id(value): value.detach() for value in computed} | dict(ready or {}))
 
 
 def pick_device(name: str | None) -> Any:

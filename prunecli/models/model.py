@@ -1,7 +1,7 @@
 """A module together with the checkpoint that it came from."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 from prunecli.checkpoint.live import to_torch
 from prunecli.checkpoint.tensor import Shape
 from prunecli.errors import InputError, some_of
+from prunecli.models import huggingface
 from prunecli.models.binding import Binding, tensors_of
 from prunecli.models.inputs import Inputs, as_inputs, random_inputs
 
@@ -26,6 +27,17 @@ class Model:
     reference: str | None = None
     has_given_shape: bool = False
     folder: Path | None = None  # with its tokenizer or image settings
+    on_disk: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by block, weights that are only stand-ins
+
+    @property
+    def absent(self) -> set[str]:
+        return {key for keys in self.on_disk.values() for key in keys}
+
+    @property
+    def following_copies(self) -> list[Binding]:
+        """Those that get new weights too: a loader that prefers the EMA must not find the old ones, but a
+        teacher or a snapshot stays as it is."""
+        return [copy for copy in self.copies[1:] if copy.is_average or self.folder]
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -61,13 +73,38 @@ class Model:
         return random_inputs(self.module, shapes).copy_to(self.device)
 
 
-def saved_values(module: nn.Module, binding: Binding, only_resized: bool = False) -> dict[torch.Tensor, torch.Tensor]:
-    tensors, saved = tensors_of(module), binding.state_dict.tensors
+def saved_values(
+    module: nn.Module, binding: Binding, only_resized: bool = False, absent: Collection[str] = ()
+) -> dict[torch.Tensor, torch.Tensor]:
+    tensors = tensors_of(module)
     values: dict[torch.Tensor, torch.Tensor] = {}
-    for key, saved_key in binding.keys.items():
+    for key in (*binding.keys, *binding.pieces):
         tensor = tensors[key]
-        if tensor not in values and not (only_resized and tensor.shape == binding.shape(key)):
-            values[tensor] = to_torch(saved[saved_key]).to(tensor.device, tensor.dtype)
-            if key in binding.masks:
-                values[tensor] *= to_torch(saved[binding.masks[key]]).to(tensor.device, tensor.dtype)
+        shape = binding.shape(key) if key in binding.keys else tensor.shape
+        if key in absent:
+            values[tensor] = stand_in(shape, tensor)
+        elif tensor not in values and not (only_resized and tensor.shape == shape):
+            values[tensor] = read_weight(module, binding, key, tensor).to(tensor.device, tensor.dtype)
     return values
+
+
+def read_weight(module: nn.Module, binding: Binding, key: str, tensor: torch.Tensor) -> torch.Tensor:
+    """The checkpoint's value for one of the module's tensors, or the tensor itself if it has none."""
+    saved = binding.state_dict.tensors
+    if key in binding.masks:
+        return to_torch(saved[binding.keys[key]]).to(tensor.dtype) * to_torch(saved[binding.masks[key]]).to(
+            tensor.dtype
+        )
+    if key not in binding.pieces:
+        return to_torch(saved[binding.keys[key]]) if key in binding.keys else tensor.detach()
+    # Saving the elements' own indices shows where each piece belongs.
+    indices = huggingface.as_on_disk(module, {key: torch.arange(tensor.numel()).view(tensor.shape)})
+    whole = torch.empty(tensor.numel(), dtype=getattr(torch, saved[binding.pieces[key][0]].dtype.name))
+    for piece, index in zip(binding.pieces[key], indices.values(), strict=True):
+        whole[index] = to_torch(saved[piece]).to(whole.dtype)
+    return whole.view(tensor.shape)
+
+
+def stand_in(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """Zeros that take no memory."""
+    return torch.zeros((), dtype=like.dtype, device=like.device).expand(*shape) if shape else like.new_zeros(())

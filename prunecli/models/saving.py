@@ -4,23 +4,50 @@ from collections.abc import Mapping
 
 import torch
 
-from prunecli.checkpoint.live import from_torch
+from prunecli.checkpoint.live import from_torch, to_torch
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.models import huggingface
+from prunecli.models.binding import Binding
 from prunecli.models.model import Model
 
 
+def as_stored(
+    model: Model, weights: Mapping[str, torch.Tensor], copy: Binding | None = None
+) -> dict[str, torch.Tensor]:
+    """By the checkpoint's keys and in its types. Experts are stacked in memory only."""
+    copy = copy or model.copies[0]
+    values = {copy.keys[key]: value for key, value in weights.items() if key in copy.keys}
+    for key in copy.pieces.keys() & weights.keys():
+        values |= zip(copy.pieces[key], huggingface.as_on_disk(model.module, {key: weights[key]}).values(), strict=True)
+    return {key: _as_type(value.detach(), copy.state_dict.tensors[key]) for key, value in values.items()}
+
+
+def _as_type(value: torch.Tensor, saved: Tensor) -> torch.Tensor:
+    dtype = getattr(torch, saved.dtype.name)
+    if dtype.is_floating_point and dtype.itemsize < value.dtype.itemsize:  # a finite number stays finite
+        value = value.where(value.isinf(), value.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max))
+    return value.to(dtype)
+
+
 def replacements(model: Model, weights: Mapping[str, torch.Tensor]) -> dict[Tensor, Tensor]:
-    """For each of the model's copies, in its own types."""
-    converted: dict[str, torch.Tensor] = {}
-    if huggingface.is_hugging_face(model.module) and len(model.copies[0].keys) < len(weights):
-        converted = huggingface.as_on_disk(model.module, weights)  # experts are stacked in memory only
+    """For each of the model's copies."""
     result: dict[Tensor, Tensor] = {}
     for copy in model.copies:
-        saved = copy.state_dict.tensors
-        values = {key: value for key, value in converted.items() if key in saved and value.shape == saved[key].shape}
-        values |= {saved_key: weights[key] for key, saved_key in copy.keys.items()}
-        for key, value in values.items():
-            if saved[key] not in result:
-                result[saved[key]] = from_torch(value.to(getattr(torch, saved[key].dtype.name)))
+        for key, value in as_stored(model, weights, copy).items():
+            result.setdefault(copy.state_dict.tensors[key], from_torch(value))
+    return result
+
+
+def shared_with_copies(model: Model, changes: Mapping[str, Tensor], copies: list[Binding]) -> dict[Tensor, Tensor]:
+    """`changes` go by the first copy's keys. The others become equal to it, tensor for tensor."""
+    first = model.copies[0]
+    saved = first.state_dict.tensors
+    result = {saved[key]: tensor for key, tensor in changes.items()}
+    for copy in copies:
+        for name in (*copy.keys, *copy.pieces):
+            for own_key, key in zip(copy.saved_keys(name), first.saved_keys(name), strict=False):
+                own, new = copy.state_dict.tensors[own_key], result.get(saved[key], saved[key])
+                if own not in result and own != saved[key]:
+                    is_alike = own.dtype is new.dtype and key in changes
+                    result[own] = new if is_alike else from_torch(_as_type(to_torch(new), own))
     return result

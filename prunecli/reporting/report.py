@@ -72,8 +72,17 @@ class GroupReport:
     layers: tuple[str, ...]  # that make or rescale the channels
     consumers: tuple[str, ...]
     width: int
-    kept: tuple[int, ...]  # indices into the outputs of the first layer
+    kept: tuple[int, ...]  # indices into the outputs of the first layer, in their new order
     pinned: str | None
+    gain: float | None = None  # from reordering, as a share of what its readers' masks kept before
+
+
+@dataclass(frozen=True)
+class Permutation:
+    groups: int
+    reordered: int
+    retained_without: float | None  # what `Coverage.retained` would be in the input's order
+    seconds: float  # of the search
 
 
 @dataclass(frozen=True)
@@ -104,6 +113,32 @@ class Scales:
 
 
 @dataclass(frozen=True)
+class Fit:
+    """The error of a layer's or block's output on the held-out samples, relative to the dense model's output."""
+
+    name: str
+    before: float
+    error: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    effort: str
+    samples: int
+    held_out: int
+    device: str
+    precision: str
+    agreement: float | None = None  # the percentage of held-out predictions that equal the dense model's
+    output_error: float | None = None
+    layers: tuple[Fit, ...] = ()
+    blocks: tuple[Fit, ...] = ()  # before and after their gradient steps
+    resumed_blocks: int = 0
+    seconds: float | None = None
+    estimated_seconds: float | None = None  # in a dry run
+    estimated_bytes: int | None = None
+
+
+@dataclass(frozen=True)
 class Report:
     command: str
     input: str | None
@@ -122,12 +157,18 @@ class Report:
     groups: tuple[GroupReport, ...] = ()
     metrics: Mapping[str, float] | None = None
     metrics_before: Mapping[str, float] | None = None  # of the input, or of the baseline
+    permutation: Permutation | None = None
+    calibration: Calibration | None = None
     training: Training | None = None
     scales: Scales | None = None
     checks: tuple[Check, ...] = ()
     notes: tuple[str, ...] = ()
     error: str | None = None
     error_code: int = 0
+
+    @property
+    def layer_errors(self) -> dict[str, float]:
+        return {fit.name: fit.error for fit in self.calibration.layers} if self.calibration else {}
 
     @property
     def passed(self) -> bool:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from prunecli.errors import printable
 from prunecli.reporting.layout import wrap
-from prunecli.reporting.report import Report, Scales, Training
+from prunecli.reporting.report import Calibration, Report, Scales, Training
 
 
 def summary_blocks(report: Report, width: int, verbose: bool) -> list[list[str]]:
-    totals = [*_training(report.training), *_ranking(report, width, verbose), *_summary(report), *_metrics(report)]
+    totals = [*_training(report.training), *_ranking(report, width, verbose), *_summary(report)]
+    totals += [*_calibration(report.calibration), *_metrics(report)]
     return [totals, _scales(report.scales) if report.scales and (report.scales.bn_l1 or verbose) else []]
 
 
@@ -33,6 +34,13 @@ def _summary(report: Report) -> list[str]:
         retained = f", {covered.retained:.1%} of the magnitude left" if covered.retained is not None else ""
         tensors = f"{covered.tensors:,} tensor{'s' * (covered.tensors != 1)}"
         lines.append(f"{verb:<12}{tensors} at {covered.density:.1%} density{retained}")
+    if moved := report.permutation:
+        without = (
+            ""
+            if moved.retained_without is None or report.calibration
+            else f"; without, {moved.retained_without:.1%} is left"
+        )
+        lines.append(f"{'Permuted':<12}{moved.reordered} of {moved.groups} channel groups{without}")
     before, after = report.before or report.totals, report.totals
     if before is None or after is None:
         return lines
@@ -51,6 +59,29 @@ def _metrics(report: Report) -> list[str]:
         printable(f"{name:<11} ") + " -> ".join(f"{scores[name]:.5g}" for scores in (before, after) if name in scores)
         for name in {**before, **after}
     ]
+
+
+def _calibration(done: Calibration | None) -> list[str]:
+    if done is None:
+        return []
+    lines = [
+        f"{'Calibration':<12}{done.samples:,} samples ({done.held_out} held out), {done.effort} effort, {done.device}, {done.precision}"
+    ]
+    if done.estimated_seconds is not None and done.estimated_bytes is not None:
+        duration = (
+            f"{done.estimated_seconds / 60:.0f} minutes"
+            if done.estimated_seconds > 100
+            else f"{done.estimated_seconds + 1:.0f} s"
+        )
+        lines.append(f"{'Estimate':<12}about {duration} and {_size(done.estimated_bytes)} of memory")
+    if done.agreement is not None:
+        lines.append(f"{'Agreement':<12}{done.agreement:.1f}% of the held-out predictions equal the dense model's")
+    if done.output_error is not None:
+        lines.append(f"{'Error':<12}{done.output_error:.1%} of the held-out outputs")
+    if done.seconds is not None:
+        resumed = f", going on after block {done.resumed_blocks}" if done.resumed_blocks else ""
+        lines.append(f"{'Took':<12}{done.seconds:.1f} s{resumed}")
+    return lines
 
 
 def _training(training: Training | None) -> list[str]:

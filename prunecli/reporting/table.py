@@ -1,12 +1,12 @@
 """A report as plain text for a terminal. Nothing here interprets markup, so names stay text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from prunecli.errors import printable, some_of
 from prunecli.reporting.layout import columns, fold, label, wrap
-from prunecli.reporting.report import LayerWidth, Report, TensorReport
+from prunecli.reporting.report import GroupReport, LayerWidth, Report, TensorReport
 from prunecli.reporting.summary import summary_blocks
 
 _MAX_ROWS = 60
@@ -18,9 +18,15 @@ def render(report: Report, width: int = 80, verbose: bool = False) -> str:
     title = " -> ".join(filter(None, [report.input or "(from scratch)", report.output]))
     blocks = [[printable(title) + (" (dry run: nothing was written)" if report.dry_run else "")]]
     if report.layers:
-        blocks += [_width_table(report.layers, width, verbose), _pinned(report.layers, width, verbose)]
+        blocks += [_width_table(report, width, verbose), _pinned("Pinned", report.layers, width, verbose)]
     elif report.tensors and (verbose or not report.training):
         blocks += [_tensor_table(report, width, verbose), _skipped(report.tensors, width, verbose)]
+    if report.permutation:
+        groups = [LayerWidth(group.layers[0], group.width, group.width, group.pinned) for group in report.groups]
+        blocks += [
+            _gain_table(report.groups, width) if verbose else [],
+            _pinned("Not permuted", groups, width, verbose),
+        ]
     blocks += summary_blocks(report, width, verbose)
     blocks += [wrap(note, width) for note in report.notes]
     blocks.append(check_lines(report, width))
@@ -35,17 +41,26 @@ def check_lines(report: Report, width: int = 80) -> list[str]:
 def _tensor_table(report: Report, width: int, verbose: bool) -> list[str]:
     shown = [tensor for tensor in report.tensors if verbose or not tensor.skipped or tensor.pattern]
     groups = fold(shown, verbose, lambda t: (t.shape, t.pattern, t.axis, t.axis_assumed))
-    rows = [("Tensor", "Shape", "Axis", "Density", "Pattern", "Retained")]
+    rows = [("Tensor", "Shape", "Axis", "Density", "Pattern", "Retained", "Error")]
+    errors = report.layer_errors
     for group in groups if verbose else groups[:_MAX_ROWS]:
         first, retained = group[0], [tensor.retained for tensor in group if tensor.retained is not None]
         axis = "" if first.axis is None else f"{first.axis}{'?' if first.axis_assumed else ' '}"
         mean_retained = f"{sum(retained) / len(retained):.1%}" if retained else "-"
-        rows.append((label(group), _shape(first), axis, _density(group), first.pattern or "dense", mean_retained))
+        rows.append(
+            (
+                label(group),
+                _shape(first),
+                axis,
+                _density(group),
+                first.pattern or "dense",
+                mean_retained,
+                _error(errors, group, ""),
+            )
+        )
     if len(rows) == 1:
         return []
-    if all(row[-1] == "-" for row in rows[1:]):
-        rows = [row[:-1] for row in rows]  # type: ignore[misc]
-    lines = columns(rows, "<<>><>", width, verbose)
+    lines = columns(_without_empty_end(rows), "<<>><>>", width, verbose)
     lines += _more(groups, verbose, "tensors")
     if any(tensor.axis_assumed for tensor in shown):
         lines += wrap("? The axis is assumed. For a transposed layer, set `axes` in the spec.", width)
@@ -73,14 +88,31 @@ def _skipped(tensors: Sequence[TensorReport], width: int, verbose: bool) -> list
     return ["Skipped", *lines] if lines else []
 
 
-def _width_table(layers: Sequence[LayerWidth], width: int, verbose: bool) -> list[str]:
-    groups = fold(layers, verbose, lambda layer: (layer.before, layer.after, bool(layer.pinned)))
-    rows = [("Layer", "Before", "After", "Kept")]
+def _width_table(report: Report, width: int, verbose: bool) -> list[str]:
+    errors = report.layer_errors
+    groups = fold(report.layers, verbose, lambda layer: (layer.before, layer.after, bool(layer.pinned)))
+    rows = [("Layer", "Before", "After", "Kept", "Error")]
     for group in groups if verbose else groups[:_MAX_ROWS]:
         first = group[0]
         kept = "pinned" if first.pinned else f"{first.after / first.before:.0%}"
-        rows.append((label(group), str(first.before), str(first.after), kept))
-    return columns(rows, "<>>>", width, verbose) + _more(groups, verbose, "layers")
+        rows.append((label(group), str(first.before), str(first.after), kept, _error(errors, group, ".weight")))
+    return columns(_without_empty_end(rows), "<>>>>", width, verbose) + _more(groups, verbose, "layers")
+
+
+def _gain_table(groups: Sequence[GroupReport], width: int) -> list[str]:
+    rows = [(printable(g.layers[0]), str(g.width), str(len(g.consumers)), f"{g.gain:+.2%}") for g in groups if g.gain]
+    return columns([("Channels of", "Width", "Readers", "Gain"), *rows], "<>>>", width, True) if rows else []
+
+
+def _error(errors: Mapping[str, float], group: Sequence[TensorReport | LayerWidth], ending: str) -> str:
+    known = [errors[name] for row in group if (name := row.name.rpartition("/")[2] + ending) in errors]
+    return f"{sum(known) / len(known):.1%}" if known else "-"
+
+
+def _without_empty_end(rows: Sequence[Sequence[str]]) -> Sequence[Sequence[str]]:
+    return (
+        _without_empty_end([row[:-1] for row in rows]) if rows[1:] and all(row[-1] == "-" for row in rows[1:]) else rows
+    )
 
 
 def _more(groups: Sequence[Sequence[object]], verbose: bool, what: str) -> list[str]:
@@ -88,7 +120,7 @@ def _more(groups: Sequence[Sequence[object]], verbose: bool, what: str) -> list[
     return [f"... and {hidden:,} more {what}; -v or --json lists them all"] if hidden else []
 
 
-def _pinned(layers: Sequence[LayerWidth], width: int, verbose: bool) -> list[str]:
+def _pinned(title: str, layers: Sequence[LayerWidth], width: int, verbose: bool) -> list[str]:
     by_reason: dict[str, list[LayerWidth]] = {}
     for layer in layers:
         if layer.pinned:
@@ -97,7 +129,7 @@ def _pinned(layers: Sequence[LayerWidth], width: int, verbose: bool) -> list[str
     for reason, pinned in list(by_reason.items())[: None if verbose else 12]:
         names = [label(group) for group in fold(pinned, verbose, lambda layer: None)]
         lines += wrap(f"  {some_of(names, len(names) if verbose else 3)}: {reason}", width, "    ")
-    return ["Pinned", *lines] if lines else []
+    return [title, *lines] if lines else []
 
 
 def _shape(tensor: TensorReport) -> str:

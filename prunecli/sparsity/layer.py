@@ -14,3 +14,5 @@ class Layer(NamedTuple):
     skipped: str | None
     misfit: bool = False  # skipped for its shape alone
     alias: bool = False  # its elements belong to an earlier or larger tensor too, and count there
+    overlaps: bool = False  # it shares elements with a tensor that is not simply tied to it
+    is_excluded: bool = False  # by the user

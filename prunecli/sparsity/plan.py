@@ -44,7 +44,16 @@ def plan(
         if reason is None and (index in excluded or (selection.include and index not in included)):
             reason = "excluded" if index in excluded else "not included"
         misfit = _misfit(weight, kind, own, selection) if reason is None else None
-        layers.append(Layer(weight, kind, None if reason or misfit else own, reason or misfit, bool(misfit)))
+        layers.append(
+            Layer(
+                weight,
+                kind,
+                None if reason or misfit else own,
+                reason or misfit,
+                bool(misfit),
+                is_excluded=index in excluded,
+            )
+        )
     return protect_shared(layers, checkpoint)
 
 

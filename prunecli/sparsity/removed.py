@@ -2,10 +2,10 @@
 
 It is safetensors. For each tensor that changed it holds the old bits XOR the new, which for a
 masked tensor is simply what was removed. Weight norm's g is not masked but rescaled, so its new
-value is there too.
+value is there too. Calibration changes more than it masks, so for its tensors the file holds the dense ones.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -23,10 +23,11 @@ from prunecli.errors import InputError
 from prunecli.sparsity.effective import in_order
 from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.weights import APEX_REMOVED_SUFFIX, find_weights
-from prunecli.workers import Task
+from prunecli.workers import Task, run_tasks
 
 PRUNED_GAIN_SUFFIX = ":pruned"
-_VERSION_KEY, _VERSION = "prunecli_removed", "1"
+_DENSE_SUFFIX = ":dense"
+_VERSION_KEY, _VERSIONS = "prunecli_removed", ("1", "2")  # the second only for a file with dense tensors
 Edit = Callable[[Tensor], list[Task[list[None]]]]  # takes the target of the tensor that it restores
 
 
@@ -36,18 +37,23 @@ def removed_path(checkpoint_path: Path) -> Path:
     return path.with_name(f"{path.name}.removed")
 
 
-def lay_out_removed(layers: Sequence[Layer], handle: BinaryIO, bare_names: bool) -> dict[str, Tensor]:
-    """Where to record each tensor that pruning may change, by its name in the input."""
+def lay_out_removed(
+    layers: Sequence[Layer], handle: BinaryIO, bare_names: bool, dense: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Where to record each tensor that pruning may change, by its name in the input. `dense` ones are written now."""
     tensors, saved_names = {}, {}
     for weight in (layer.weight for layer in layers if layer.pattern):
         for role, key in ((None, weight.key), *weight.companions.items()):
-            if bare_names and key in weight.state_dict.cached:
+            if (bare_names and key in weight.state_dict.cached) or weight.state_dict.prefix + key in dense:
                 continue
             for suffix in ("", PRUNED_GAIN_SUFFIX) if role == "gain" else ("",):
                 name = weight.state_dict.prefix + key + suffix
                 saved_names[name] = key + suffix if bare_names else name
                 tensors[saved_names[name]] = weight.state_dict.tensors[key]
-    targets, layout = safetensors_file.lay_out_new(tensors, {_VERSION_KEY: _VERSION}, handle, 0)
+    prefix = layers[0].weight.state_dict.prefix if bare_names else ""
+    whole = {name.removeprefix(prefix) + _DENSE_SUFFIX: tensor for name, tensor in dense.items()}
+    targets, layout = safetensors_file.lay_out_new(tensors | whole, {_VERSION_KEY: _VERSIONS[bool(dense)]}, handle, 0)
+    run_tasks([task for name, tensor in whole.items() for task in _replacing_tasks(tensor, targets[name])])
     layout.finish(None)
     return {name: targets[saved] for name, saved in saved_names.items()}
 
@@ -69,21 +75,28 @@ def restoring_edits(checkpoint: Checkpoint, path: Path | None, resources: ExitSt
 def _recorded_edits(checkpoint: Checkpoint, path: Path, resources: ExitStack) -> dict[str, Edit]:
     with reading(path):
         records, metadata = safetensors_file.read_header(open_file(path, resources))
-        if metadata.get(_VERSION_KEY) != _VERSION:
+        if metadata.get(_VERSION_KEY) not in _VERSIONS:
             raise InputError("it is not a file of removed values that this prunecli reads. Check the path")
     tensors = dict(checkpoint.named_tensors())
     saved = safetensors_file.tensors_of(records)
     mismatch = f"{path} does not belong to {checkpoint.source}"
     edits: dict[str, Edit] = {}
     for name, record in saved.items():
-        tensor = tensors.get(name.removesuffix(PRUNED_GAIN_SUFFIX))
+        tensor = tensors.get(name.removesuffix(PRUNED_GAIN_SUFFIX).removesuffix(_DENSE_SUFFIX))
         if tensor is None and checkpoint.unchosen:
             continue
         if tensor is None or (record.shape, record.dtype) != (tensor.shape, tensor.dtype):
             raise InputError(f"{mismatch}: {name} is missing or differs in shape or type. Check both paths.")
         if name.endswith(PRUNED_GAIN_SUFFIX):
             continue
-        if name + PRUNED_GAIN_SUFFIX in saved:
+        if name.endswith(_DENSE_SUFFIX):
+            if not (checkpoint.manifest and checkpoint.manifest.removed_kept):
+                raise InputError(
+                    f"{path} undoes a run with --calibration, which would also undo any training of {checkpoint.source} "
+                    "since. Restore the checkpoint that the run wrote."
+                )
+            edits[name.removesuffix(_DENSE_SUFFIX)] = partial(_replacing_tasks, record)
+        elif name + PRUNED_GAIN_SUFFIX in saved:
             edits[name] = partial(_gain_tasks, tensor, record, saved[name + PRUNED_GAIN_SUFFIX])
         elif name.endswith(APEX_REMOVED_SUFFIX):
             edits[name] = partial(_edit_tasks, np.bitwise_xor, tensor, record)
@@ -115,6 +128,10 @@ def _edit_tasks(
         target.write(combine(current.read(box), record.read(box)), box)
 
     return piece_tasks(current, edit)
+
+
+def _replacing_tasks(new: Tensor, target: Tensor) -> list[Task[list[None]]]:
+    return _edit_tasks(lambda bits, same: bits, new, new, target)
 
 
 def _put_back(dtype: dtypes.DType, clash: str, current: Array, removed: Array) -> Array:

@@ -34,10 +34,11 @@ def protect_shared(layers: Sequence[Layer], checkpoint: Checkpoint) -> list[Laye
             continue
         largest = max(members, key=lambda layer: layer.weight.values.numel)
         reason = _conflict(largest, members) if _OUTSIDER not in cluster else "a tensor outside the state dict"
+        overlaps = _OUTSIDER in cluster or len({layer.weight.values for layer in members}) > 1
         for index in cluster - {_OUTSIDER}:
             layer = layers[index]
             is_alias = layer is not largest and _lies_within(layer.weight.values, largest.weight.values)
-            result[index] = layer._replace(alias=is_alias)
+            result[index] = layer._replace(alias=is_alias, overlaps=overlaps)
             if reason and layer.pattern:
                 result[index] = result[index]._replace(pattern=None, skipped=f"shares memory with {reason}")
     return result

@@ -18,7 +18,7 @@ from prunecli.training.task import Task, infer_task
 from prunecli.usercode import blame
 
 # MACs a sample. A smaller model has little time to save, so on a CPU it keeps float32's precision.
-_CPU_BFLOAT16_FROM = 5_000_000
+CPU_BFLOAT16_FROM = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -121,4 +121,4 @@ def _autocast_type(objective: Objective, module: nn.Module, batch: Any, is_shard
         return None
     with FlopCounterMode(display=False) as counter, torch.no_grad(), assigned(module, {}):
         objective.task.predict(module.eval(), to_device(batch, device, objective.dtype))
-    return torch.bfloat16 if counter.get_total_flops() >= 2 * _CPU_BFLOAT16_FROM * sample_count(batch) else None
+    return torch.bfloat16 if counter.get_total_flops() >= 2 * CPU_BFLOAT16_FROM * sample_count(batch) else None

@@ -1,0 +1,1 @@
+"""Repairing a pruned model from unlabelled samples, a block at a time."""

@@ -1,0 +1,136 @@
+"""A whole calibration: from a model, samples and a brief to the repaired tensors and their report."""
+
+import hashlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from prunecli.checkpoint.live import from_torch
+from prunecli.checkpoint.tensor import Tensor
+from prunecli.data.source import own_randomness, seed_everything
+from prunecli.models.inputs import tensors_in
+from prunecli.models.model import Model
+from prunecli.progress import progress
+from prunecli.recovery.brief import Brief
+from prunecli.recovery.descent import floats_in
+from prunecli.recovery.distilling import distil
+from prunecli.recovery.effort import Effort
+from prunecli.recovery.engine import Pass
+from prunecli.recovery.journal import Journal, journal_folder, open_journal
+from prunecli.recovery.samples import Samples, real_tokens
+from prunecli.recovery.survey import Survey
+from prunecli.recovery.twins import Twins, make_twins
+from prunecli.recovery.workload import Workload, estimate_seconds, plan_work
+from prunecli.reporting.report import Calibration, Fit
+from prunecli.training.allocator import reusing_memory
+
+_LIBRARY_BYTES = 900_000_000  # torch and a model library, imported
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What every use of the calibration data needs."""
+
+    samples: Samples
+    survey: Survey
+    effort: Effort
+    quiet: bool
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    with torch.no_grad(), own_randomness(), reusing_memory():
+        seed_everything(0)  # some models draw numbers even in eval mode
+        yield
+
+
+def estimate(model: Model, brief: Brief, setting: Setting) -> Calibration:
+    workload = plan_work(model, brief, setting.samples, setting.survey, setting.effort)
+    seconds = round(estimate_seconds(workload, setting.survey.runner), 1)
+    return replace(_outline(setting), estimated_seconds=seconds, estimated_bytes=workload.memory + _LIBRARY_BYTES)
+
+
+def calibrate(
+    model: Model, brief: Brief, setting: Setting, output: Path | None, origin: object, resources: ExitStack
+) -> tuple[Mapping[str, Tensor], Calibration]:
+    """The new tensors, by their keys in the checkpoint. They last as long as `resources`.
+
+    Progress is kept beside `output`, and a later run takes it up if its `origin` and all else are the same.
+    """
+    start, samples, survey = time.perf_counter(), setting.samples, setting.survey
+    workload = plan_work(model, brief, samples, survey, setting.effort)
+    folder = resources.enter_context(journal_folder(output)) if output else None
+    journal = open_journal(folder, _identity(brief, setting, origin) if folder else "", resources)
+    resumed = sum(entry["block"] is not None for entry in journal.entries)
+    with computing(), progress("Calibrating", workload.total, setting.quiet) as advance:
+        twins = make_twins(model, survey.runner, brief.first_cut, brief.changeable)
+        outputs = Pass(twins, brief, samples, survey, setting.effort, workload, journal, advance).run()
+        agreement, error = _compare(outputs, samples)
+        if workload.distilling_steps:
+            _distil(twins, brief, setting, workload, journal, advance)
+            outputs = (tuple(survey.runner(m, inputs) for m in (twins.dense, twins.pruned)) for inputs in samples.held)
+            agreement, error = _compare(outputs, samples)
+    layers = [Fit(model.name_on_disk(name), *errors) for e in journal.entries for name, errors in e["layers"].items()]
+    blocks = [Fit(entry["block"] or "(the model)", *entry["errors"]) for entry in journal.entries if entry["errors"]]
+    return journal.tensors, replace(
+        _outline(setting),
+        agreement=agreement,
+        output_error=error,
+        layers=tuple(layers),
+        blocks=tuple(blocks),
+        resumed_blocks=resumed,
+        seconds=round(time.perf_counter() - start, 3),
+    )
+
+
+def _outline(setting: Setting) -> Calibration:
+    samples, runner = setting.samples, setting.survey.runner
+    precision = str(runner.autocast or runner.dtype).removeprefix("torch.")
+    return Calibration(setting.effort.name, samples.count, samples.held_count, runner.device.type, precision)
+
+
+def _distil(
+    twins: Twins, brief: Brief, setting: Setting, workload: Workload, journal: Journal, advance: Callable[[int], None]
+) -> None:
+    twins.load(twins.dense_tensors, journal.tensors)
+    if journal.entries[-1].get("distilled"):
+        return
+    deep = [
+        block for block in setting.survey.elements if sum(n.block == block for n in setting.survey.layers.values()) > 1
+    ]
+    hints, work = [block for block in deep[-1:] if block], workload.distilling_step_work
+    errors = distil(twins, brief, setting.samples, hints, workload.distilling_steps, lambda: advance(work))
+    twins.store(sorted(brief.trainable), journal, {"block": None, "errors": errors, "layers": {}, "distilled": True})
+
+
+def _compare(outputs: Iterable[tuple[Any, ...]], samples: Samples) -> tuple[float | None, float | None]:
+    """On the held-out samples: the percentage of top scores that agree, and the main output's relative error."""
+    matches, count, squares = 0, 0, torch.zeros(2)
+    for (dense, pruned), inputs in zip(outputs, samples.held, strict=True):
+        wanted, actual = (next(iter(floats_in(output)), torch.empty(0)).float().cpu() for output in (dense, pruned))
+        if wanted.shape != actual.shape:
+            continue
+        real = real_tokens(inputs, wanted.device)
+        if real is not None and real.shape == wanted.shape[:-1]:
+            wanted, actual = wanted[real], actual[real]
+        squares += torch.stack([(actual - wanted).square().nansum(), wanted.square().nansum()])
+        axis = 1 if wanted.ndim > 3 else -1
+        if wanted.ndim > 1 and wanted.shape[axis] > 1:
+            is_same = actual.argmax(axis) == wanted.argmax(axis)
+            matches, count = matches + int(is_same.sum()), count + is_same.numel()
+    return 100 * matches / count if count else None, float((squares[0] / squares[1]).sqrt()) if squares[1] else None
+
+
+def _identity(brief: Brief, setting: Setting, origin: object) -> str:
+    survey, samples = setting.survey, setting.samples
+    described = (origin, brief.goals, sorted(brief.changeable), brief.importance, brief.seed, setting.effort)
+    digest = hashlib.blake2b(repr((*described, survey.runner, survey.layers, bool(samples.view))).encode())
+    batches = [inputs.values for inputs in (*samples.fit, *samples.held)]
+    for tensor in tensors_in((batches, brief.indices, survey.outputs)):
+        digest.update(from_torch(tensor).read())
+    return digest.hexdigest()

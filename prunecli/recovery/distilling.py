@@ -1,0 +1,80 @@
+"""Gradient steps on the whole pruned model, towards the dense model's outputs."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain, count, islice
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from prunecli.models.huggingface import is_causal
+from prunecli.models.inputs import Inputs
+from prunecli.recovery.brief import Brief
+from prunecli.recovery.descent import descend, floats_in, squared_error
+from prunecli.recovery.energy import Energy
+from prunecli.recovery.events import watching
+from prunecli.recovery.layers import Errors
+from prunecli.recovery.samples import Samples, real_tokens
+from prunecli.recovery.twins import Twins
+
+_RATE = float(os.environ.get("DRATE", 0.005))
+
+
+def distil(
+    twins: Twins, brief: Brief, samples: Samples, hints: Sequence[str], steps: int, advance: Callable[[], None]
+) -> Errors:
+    """The outputs of the blocks named in `hints` count beside the model's: they say far more of each sample."""
+    tensors = {name: tensor for name, tensor in twins.pruned_tensors.items() if name in brief.trainable}
+    is_language = is_causal(twins.model.module)
+
+    def outputs(module: torch.nn.Module, inputs: Inputs) -> list[Any]:
+        seen: dict[str, Any] = {}
+        with ExitStack() as hooks:
+            for path in hints:
+                hook = partial(lambda path, block, args, output: seen.update({path: output}), path)
+                hooks.enter_context(module.get_submodule(path).register_forward_hook(hook))
+            result = twins.runner(module, inputs)
+        return [result, *(seen.get(path) for path in hints)]
+
+    def error(inputs: Inputs) -> torch.Tensor:
+        real = real_tokens(inputs, twins.runner.device)
+        with torch.no_grad():
+            targets = outputs(twins.dense, inputs)
+        actual = outputs(twins.pruned, inputs)
+        errors = [
+            squared_error(floats_in(output), floats_in(target, brief.output_indices.get(path, ())), real)
+            for path, output, target in zip(hints, actual[1:], targets[1:], strict=True)
+        ]
+        final, wanted = floats_in(actual[0]), floats_in(targets[0])
+        errors.append(_divergence(final[0], wanted[0], real) if is_language else squared_error(final, wanted, real))
+        return sum((error for error in errors if error.isfinite()), torch.zeros(()))
+
+    def held_error() -> float:
+        return fmean(float(error(inputs)) for inputs in samples.held)
+
+    def turn(number: int) -> Iterator[Inputs]:
+        order = np.random.default_rng([brief.seed, number]).permutation(len(samples.fit))
+        return samples.view(number) if samples.view else (samples.fit[index] for index in order)
+
+    def losses() -> Iterator[Callable[[], torch.Tensor]]:
+        for inputs in islice(chain.from_iterable(map(turn, count(1000))), steps):
+            yield partial(error, inputs)
+            advance()
+
+    with watching(twins.pruned, energy := Energy(tensors)):
+        before = held_error()
+    after = descend(tensors, energy.amplitudes(), losses(), steps, _RATE, held_error, before)
+    if os.environ.get("LOG"):
+        print("distil", steps, before, after, flush=True)
+    return Errors(before**0.5, after**0.5)
+
+
+def _divergence(scores: torch.Tensor, wanted: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
+    """Most of a vocabulary is unlikely at any token, and errors there do not matter."""
+    rows = [(t.flatten(0, -2) if real is None else t[real]).float().log_softmax(-1) for t in (scores, wanted)]
+    return F.kl_div(rows[0], rows[1], reduction="batchmean", log_target=True)

@@ -1,0 +1,154 @@
+"""Seeing a forward pass as events: a block is entered, a weight or a BatchNorm is used, a block is left."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from prunecli.models.binding import first_names
+from prunecli.models.inputs import Inputs
+from prunecli.recovery.matrices import Convolution, convolution_of
+
+_PRODUCTS = ("linear", "addmm", "matmul", "__matmul__", "mm")
+_ROUTING = ("topk", "sort", "argsort", "argmax", "nonzero", "multinomial")
+_ATTENTION = inspect.signature(F.multi_head_attention_forward)
+
+
+class Entry(NamedTuple):
+    name: str
+    inputs: Inputs
+
+
+class Use(NamedTuple):
+    name: str
+    start: float  # where in its tensor the weight begins, as one expert of a stack does
+    weight: torch.Tensor  # a view of that tensor; a Linear's is (outputs, inputs)
+    bias: torch.Tensor | None
+    x: torch.Tensor
+    convolution: Convolution | None
+    is_routed: bool  # the rows were picked by value, so another model's rows are other tokens
+
+
+class Norm(NamedTuple):
+    name: str  # of the running mean
+    mean: torch.Tensor
+    variance: torch.Tensor
+    eps: float
+    x: torch.Tensor
+    after: str | None  # the weight whose output this is
+
+
+class Exit(NamedTuple):
+    name: str
+    output: Any
+
+
+Event = Entry | Use | Norm | Exit
+Listener = Callable[[Event], Any]  # what it returns for an Exit replaces the block's output
+
+
+class Watcher(TorchFunctionMode):
+    """It sits above autocast and autograd, so it sees the parameters themselves."""
+
+    def __init__(self, names: Mapping[int, str], listener: Listener) -> None:
+        super().__init__()
+        self.names, self.listener = names, listener
+        self.is_routed = False
+        self.latest: tuple[int, str] | None = None  # the id of the last layer's output, and its weight
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if func is _announce:
+            self.is_routed = False
+            return self.listener(*args)
+        if func is F.multi_head_attention_forward:
+            return self._attention(_ATTENTION.bind(*args, **kwargs).arguments)
+        used = None
+        if name in _PRODUCTS:
+            used = self._product(name, args, kwargs)
+        elif name.startswith("conv") and name.endswith("d"):
+            x, weight, bias, convolution = convolution_of(name, args, kwargs)
+            used = self._use(weight, bias, x, convolution) if x.ndim == weight.ndim else None
+        elif func is F.batch_norm and not kwargs["training"] and (mean := self.names.get(id(args[1]))):
+            after = self.latest[1] if self.latest and self.latest[0] == id(args[0]) else None
+            self.listener(Norm(mean, args[1], args[2], kwargs["eps"], args[0], after))
+        self.is_routed |= name in _ROUTING
+        result = func(*args, **kwargs)
+        if used or isinstance(result, torch.Tensor):
+            self.latest = (id(result), used) if used else None
+        return result
+
+    def _product(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+        if name == "linear":
+            given = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
+            return self._use(given["weight"], given.get("bias"), given["input"])
+        if kwargs or not all(map(torch.is_tensor, args)) or args[-1].ndim != 2:
+            return None
+        return self._use(args[-1].T, args[0] if name == "addmm" else None, args[-2])
+
+    def _use(
+        self, weight: torch.Tensor, bias: torch.Tensor | None, x: torch.Tensor, convolution: Convolution | None = None
+    ) -> str | None:
+        owner = self._owner(weight)
+        if not isinstance(owner, nn.Parameter) or weight.ndim < 2 or not x.numel() or self._owner(x) is not None:
+            return None
+        name, start = self.names[id(owner)], (weight.storage_offset() - owner.storage_offset()) / owner.numel()
+        bias = bias if bias is not None and bias.ndim == 1 and self._owner(bias) is not None else None
+        self.listener(Use(name, start, weight, bias, x, convolution, self.is_routed))
+        return name
+
+    def _owner(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        return next((t for t in (tensor, tensor._base) if id(t) in self.names), None)
+
+    def _attention(self, given: dict[str, Any]) -> Any:
+        """Its projections run inside one call. With an identity for the last, that call yields its input."""
+        sources, fused, bias = (
+            [given[key] for key in ("query", "key", "value")],
+            given["in_proj_weight"],
+            given["in_proj_bias"],
+        )
+        weights = [given[f"{part}_proj_weight"] for part in "qkv"] if fused is None else fused.chunk(3)
+        for x, weight, own_bias in zip(sources, weights, [None] * 3 if bias is None else bias.chunk(3), strict=True):
+            self._use(weight, own_bias, x)
+        weight, bias = given["out_proj_weight"], given["out_proj_bias"]
+        identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
+        mixed, attention = F.multi_head_attention_forward(
+            **given | {"out_proj_weight": identity, "out_proj_bias": None}
+        )
+        self._use(weight, bias, mixed)
+        return F.linear(mixed, weight, bias), attention
+
+
+def _announce(event: Event) -> Any:
+    """Through the mode's own door, so that the listener always runs with the mode set aside."""
+    return handle_torch_function(_announce, (), event) if torch.overrides.has_torch_function((_ANY,)) else None
+
+
+_ANY = torch.empty(0)
+
+
+@contextmanager
+def announcing(blocks: Mapping[str, nn.Module]) -> Iterator[None]:
+    """While a Watcher is active, these blocks tell it when they are entered and left."""
+
+    def enter(path: str, block: nn.Module, args: Any, kwargs: Any) -> None:
+        _announce(Entry(path, Inputs(args, kwargs)))
+
+    def leave(path: str, block: nn.Module, args: Any, output: Any) -> Any:
+        return _announce(Exit(path, output))
+
+    with ExitStack() as hooks:
+        for path, block in blocks.items():
+            hooks.enter_context(block.register_forward_pre_hook(partial(enter, path), prepend=True, with_kwargs=True))
+            hooks.enter_context(block.register_forward_hook(partial(leave, path)))
+        yield
+
+
+def watching(module: nn.Module, listener: Listener) -> Watcher:
+    return Watcher({id(tensor): name for name, tensor in first_names(module).items()}, listener)

@@ -1,0 +1,97 @@
+"""The calibration batches: some to fit on, some held out to judge by."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+
+from prunecli.data.source import Data, derive_seed, seed_everything
+from prunecli.models.inputs import Inputs, as_inputs, map_tensors, tensors_in
+from prunecli.recovery.augmenting import varied_images, varied_text
+from prunecli.recovery.effort import Effort
+from prunecli.training.evaluation import sample_count
+from prunecli.training.task import split
+from prunecli.usercode import blame
+
+_HELD_OUT_EVERY = 12
+_BATCH_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Samples:
+    name: str
+    fit: Sequence[Inputs]
+    held: Sequence[Inputs]
+    count: int
+    held_count: int
+    view: Callable[[int], Iterator[Inputs]] | None = None  # the fit samples, augmented afresh for each number
+
+
+def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, seed: int) -> Samples:
+    """Evenly spaced, since data is often sorted by class or source. Labels are dropped."""
+    seed_everything(derive_seed(seed))
+    if data.fetch is None:
+        return _from_loader(data, count or effort.samples)
+    fetch = data.fetch
+    first = next(tensors_in(_inputs(fetch(np.zeros(1, np.int64), None)).values), torch.empty(0))
+    window = first.numel() if data.is_windows else 0
+    count = min(count or (max(effort.tokens // window, 8) if window else effort.samples), data.count)
+    chosen = np.arange(count) * data.count // count
+    is_held = np.arange(count) % _HELD_OUT_EVERY == min(count, _HELD_OUT_EVERY) - 1
+    size = batch_size or (max(_BATCH_TOKENS // window, 1) if window else max(data.batch_size // 4, 1))
+    # A single sample has to serve as both.
+    fit, held = chosen[~is_held] if count > 1 else chosen, chosen[is_held]
+
+    def batches(indices: Any, size: int, view: int | None = None) -> Iterator[Inputs]:
+        shuffled = np.random.default_rng([seed, view or 0]).permutation(indices)
+        for part in np.array_split(shuffled, ceil(len(indices) / size)):
+            yield _inputs(fetch(part, view and derive_seed(seed, view)))
+
+    # Gradient steps want many small batches, and closed forms run faster on large ones.
+    fit_size = size if effort.passes or batch_size or not window else 4 * size
+
+    def augmented(view: int) -> Iterator[Inputs]:
+        generator = np.random.default_rng([seed, view, 1])
+        if window:
+            return map(as_inputs, varied_text(fetch(fit, None)[0], generator).split(fit_size))
+        return (as_inputs(varied_images(inputs.args[0], generator)) for inputs in batches(fit, size, view))
+
+    view = augmented if window or data.augments else None
+    return Samples(data.name, list(batches(fit, fit_size)), list(batches(held, size)), count, len(held), view)
+
+
+def _from_loader(data: Data, count: int) -> Samples:
+    """Its first batches. If there are few, each lends its last samples."""
+    batches, sizes = [], [0]
+    with blame(f"Reading from {data.name}"):
+        for batch in islice(data.loader or (), count):
+            batches.append(_inputs(batch))
+            sizes.append(sample_count(batch))
+            if sum(sizes) >= count:
+                sizes[-1] -= sum(sizes) - count
+                batches[-1] = _rows(batches[-1], sample_count(batch), slice(sizes[-1]))
+                break
+    held = len(batches) // _HELD_OUT_EVERY
+    if held:
+        return Samples(data.name, batches[held:], batches[:held], sum(sizes), sum(sizes[: held + 1]))
+    size, held = sizes[1], max(min(sum(sizes) // _HELD_OUT_EVERY, sizes[1] - 1), 1)
+    rest = _rows(batches[0], size, slice(held if size > 1 else 0, None))
+    return Samples(data.name, [rest, *batches[1:]], [_rows(batches[0], size, slice(held))], sum(sizes), held)
+
+
+def _rows(inputs: Inputs, size: int, rows: slice) -> Inputs:
+    return Inputs(*map_tensors(inputs.values, lambda tensor: tensor[rows] if tensor.shape[:1] == (size,) else tensor))
+
+
+def real_tokens(inputs: Inputs, device: torch.device) -> torch.Tensor | None:
+    """Which tokens of a batch are not padding, if it says."""
+    mask = inputs.kwargs.get("attention_mask")
+    return mask.to(device, torch.bool) if torch.is_tensor(mask) and mask.ndim == 2 else None
+
+
+def _inputs(batch: Any) -> Inputs:
+    return as_inputs(split(batch)[0])

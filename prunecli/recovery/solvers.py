@@ -1,0 +1,127 @@
+"""Choosing a layer's mask and its surviving weights together.
+
+For each row w of the weights, with w₀ its start, minimise ½ (w − w₀) H (w − w₀)ᵀ − (w − w₀) cᵀ over the sparse
+w. ADMM alternates the exact minimum near a sparse point with the nearest sparse point. A weak pull at
+first lets the mask move freely, and a stronger one settles it. Conjugate gradients then finish the
+weights under that mask. All of it runs on inputs scaled to unit variance.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from prunecli.pattern import Structured
+from prunecli.recovery.statistics import Statistics
+from prunecli.sparsity.masks import keep_n_of_m
+
+Projection = Callable[[torch.Tensor], torch.Tensor]  # from scores, which it may change, to a mask
+_PULLS = (0.25, 0.7, 2.0)
+_DAMPING = float(os.environ.get("DAMP", 0.01))
+_SCARCITY = float(os.environ.get("SCARCE", 0.15))
+_FINISHING_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Problem:
+    statistics: Statistics
+    arithmetic: torch.dtype
+
+    @cached_property
+    def damping(self) -> torch.Tensor:
+        """It holds the weights near their start, the harder the fewer rows there are. An input that the
+        samples never excite is damped as a typical one, since other data may."""
+        energy, columns = self.statistics.energy, self.statistics.energy.shape[1]
+        typical = energy.where(energy > 0, torch.nan).nanmedian(1, keepdim=True).values.nan_to_num(1.0)
+        return (_DAMPING + _SCARCITY * columns / self.statistics.count) * (energy + typical) / 2
+
+    @cached_property
+    def scale(self) -> torch.Tensor:
+        return (self.statistics.energy + self.damping).sqrt()[:, None]
+
+    @cached_property
+    def hessian(self) -> torch.Tensor:
+        hessian = self.statistics.gram / self.scale / self.scale.mT
+        hessian.diagonal(dim1=1, dim2=2).fill_(1)
+        return hessian
+
+    @cached_property
+    def inverses(self) -> list[torch.Tensor]:
+        return [(pull * torch.cholesky_inverse(self.factor(pull))).to(self.arithmetic).mT for pull in _PULLS]
+
+    def factor(self, shift: float) -> torch.Tensor:
+        """Rounding can leave the Hessian slightly indefinite, which a larger shift mends."""
+        while True:
+            shifted = self.hessian.clone()
+            shifted.diagonal(dim1=1, dim2=2).add_(shift)
+            factor, failures = torch.linalg.cholesky_ex(shifted)
+            if not failures.any():
+                return torch.as_tensor(factor)
+            shift = 4 * shift + _DAMPING
+
+    def times(self, rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        narrow = rows.to(self.arithmetic)
+        return (narrow[0] @ matrix[0])[None] if len(rows) == 1 else narrow @ matrix
+
+
+def refit(problem: Problem, start: torch.Tensor, pull: torch.Tensor | None) -> torch.Tensor:
+    """The exact minimum with no mask: ridge regression."""
+    if pull is None:
+        return start
+    return start + torch.cholesky_solve((pull / problem.scale).mT, problem.factor(0.0)).mT / problem.scale
+
+
+def sparse_fit(
+    problem: Problem, start: torch.Tensor, pull: torch.Tensor | None, project: Projection, rounds: int
+) -> torch.Tensor:
+    origin = start * problem.scale
+    force = torch.zeros_like(origin) if pull is None else pull / problem.scale
+    # In the scaled form of ADMM, `slack` is the dual variable divided by the pull.
+    sparse, slack, previous = origin.clone(), torch.zeros_like(origin), _PULLS[0]
+    for strength, inverse in zip(_PULLS, problem.inverses, strict=True):
+        slack *= previous / strength
+        previous, constant = strength, force / strength - origin
+        for _ in range(rounds // len(_PULLS)):
+            free = slack.add(origin).add_(problem.times(sparse.sub_(slack).add_(constant), inverse))
+            mask = project(free.abs())
+            sparse = free * mask
+            slack = free.sub_(sparse)
+    return _conjugate_gradients(problem, origin, force, sparse, mask.to(origin.dtype)) / problem.scale
+
+
+def _conjugate_gradients(
+    problem: Problem, origin: torch.Tensor, force: torch.Tensor, weights: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    hessian = problem.hessian.to(problem.arithmetic)
+    residual = (force - problem.times(weights - origin, hessian)).mul_(mask)
+    direction, size = residual.clone(), torch.linalg.vecdot(residual, residual)[..., None]
+    for _ in range(_FINISHING_STEPS):
+        bent = mask * problem.times(direction, hessian)
+        curvature = torch.linalg.vecdot(direction, bent)[..., None]
+        step = torch.where(curvature > 0, size / curvature, 0)
+        weights.addcmul_(direction, step)
+        residual.addcmul_(bent, step, value=-1)
+        previous, size = size, torch.linalg.vecdot(residual, residual)[..., None]
+        direction = residual.addcmul(direction, torch.where(previous > 0, size / previous, 0))
+    return weights
+
+
+def keep_pattern(pattern: Structured, scores: torch.Tensor) -> torch.Tensor:
+    if scores.is_cpu:  # ten times as fast as `topk`
+        bits = scores.float().contiguous().numpy().view(np.uint32)
+        return torch.from_numpy(keep_n_of_m(bits, scores.ndim - 1, pattern.n, pattern.m))
+    groups = scores.reshape(-1, pattern.m)
+    return (
+        torch.zeros_like(groups, dtype=torch.bool).scatter_(1, groups.topk(pattern.n).indices, True).view(scores.shape)
+    )
+
+
+def keep_largest(count: int, scores: torch.Tensor) -> torch.Tensor:
+    """At most `count`: scores that tie at the threshold all go."""
+    dropped = scores.numel() - count
+    if not dropped:
+        return torch.ones_like(scores, dtype=torch.bool)
+    return scores > float(np.partition(scores.flatten().cpu().numpy(), dropped - 1)[dropped - 1])

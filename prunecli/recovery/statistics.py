@@ -1,0 +1,115 @@
+"""What a layer's inputs look like in the pruned model, and how they differ from the dense model's.
+
+With X the pruned model's rows and D the dense model's less X, the weights W + Δ give the dense outputs
+best where Δ minimises |X Δᵀ − D Wᵀ|². That takes only XᵀX and XᵀD, which layers with one input share.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from prunecli.errors import InputError
+
+_CHUNK_ROWS = 2048  # sums in 16 bits are rounded once a chunk, and those errors average out
+_PANEL = 512
+
+
+class Rows(NamedTuple):
+    pruned: torch.Tensor  # (groups, rows, columns)
+    drift: torch.Tensor | None  # (groups, rows, dense columns); None where there is none
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Means over the rows, about their own mean if the layer has a bias to take that."""
+
+    count: int
+    gram: torch.Tensor  # (groups, columns, columns), or only its diagonal for a very wide layer
+    mean: torch.Tensor  # zero if not centred
+    cross: torch.Tensor | None  # XᵀD, or XᵀD Wᵀ if `is_projected`
+    drift_mean: torch.Tensor | None
+    is_projected: bool
+
+    @property
+    def energy(self) -> torch.Tensor:
+        return (self.gram if self.gram.ndim == 2 else self.gram.diagonal(dim1=1, dim2=2)).clamp_min(0)
+
+    def pull(self, dense: torch.Tensor, arithmetic: torch.dtype) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """(XᵀD Wᵀ)ᵀ and the mean of D Wᵀ."""
+        if self.cross is None or self.drift_mean is None:
+            return None, None
+        if self.is_projected:
+            return self.cross.mT, self.drift_mean
+        return (dense.to(arithmetic) @ self.cross.mT.to(arithmetic)).float(), self.drift_mean @ dense.mT
+
+
+def widest(device: torch.device) -> int:
+    """Beyond this many columns, inverting XᵀX takes minutes and gigabytes."""
+    return 32_768 if device.type == "cuda" else 16_384
+
+
+def gather(name: str, batches: Iterable[Rows], dense: torch.Tensor, is_centred: bool) -> Statistics:
+    """`dense` is the matrix W. A layer with few outputs is cheaper through it."""
+    groups, outputs, width = dense.shape
+    is_projected, count = 3 * outputs < width, 0
+    for x, drift in _chunks(batches):
+        if not count:
+            columns = x.shape[2]
+            is_wide = columns > widest(x.device)
+            # A first guess at the mean keeps it from swamping the variance in the sums.
+            guess = x.mean(1, keepdim=True) * is_centred
+            gram = dense.new_zeros((groups, columns) if is_wide else (groups, columns, columns))
+            total, cross, drift_total, narrow = dense.new_zeros(groups, 1, columns), None, 0.0, dense.to(x.dtype)
+        count += x.shape[1]
+        x = x - guess if is_centred else x
+        total += x.sum(1, keepdim=True, dtype=torch.float32) if is_centred else 0
+        if is_wide:
+            gram += x.float().square().sum(1)
+            continue
+        for start in range(0, columns, _PANEL):  # the upper triangle is enough
+            gram[:, start : start + _PANEL, start:] += _product(x[..., start : start + _PANEL].mT, x[..., start:])
+        if drift is not None:
+            drift = _product(drift, narrow.mT) if is_projected else drift
+            cross = _product(x.mT, drift).float() if cross is None else cross.add_(_product(x.mT, drift))
+            drift_total = drift_total + drift.sum(1, keepdim=True, dtype=torch.float32) * is_centred
+    offset, drift_mean = total / count, None
+    if is_wide:
+        gram = gram / count - offset[:, 0].square()
+    else:
+        gram = gram.triu_().div_(count)
+        gram = gram.add(gram.triu(1).mT).baddbmm_(offset.mT, offset, alpha=-1)
+    if cross is not None:
+        drift_mean = torch.as_tensor(drift_total) / count
+        cross = cross.div_(count).baddbmm_(offset.mT, drift_mean, alpha=-1)
+    result = Statistics(count, gram, guess + offset, cross, drift_mean, is_projected)
+    if not result.energy.isfinite().all():
+        raise InputError(
+            f"The calibration data makes the input of {name} NaN or infinite. Check the data and the model."
+        )
+    return result
+
+
+def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """`bmm` would copy a strided operand first."""
+    return (left[0] @ right[0])[None] if len(left) == 1 else left @ right
+
+
+def _chunks(batches: Iterable[Rows]) -> Iterator[Rows]:
+    pending: list[Rows] = []
+    for rows in batches:
+        pending.append(rows)
+        if sum(part.pruned.shape[1] for part in pending) >= _CHUNK_ROWS:
+            yield joined(pending)
+            pending = []
+    yield from [joined(pending)] if pending else []
+
+
+def joined(parts: list[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    drifts = [part.drift for part in parts if part.drift is not None]
+    return Rows(
+        torch.cat([part.pruned for part in parts], 1), torch.cat(drifts, 1) if len(drifts) == len(parts) else None
+    )

@@ -1,0 +1,132 @@
+"""One batch through the dense model, to learn how it can best be run and what each block will cost."""
+
+import inspect
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from prunecli.errors import InputError
+from prunecli.models.binding import first_names
+from prunecli.models.blocks import find_blocks
+from prunecli.models.huggingface import is_hugging_face
+from prunecli.models.inputs import Inputs, tensors_in
+from prunecli.models.loader import pick_device
+from prunecli.models.model import Model
+from prunecli.recovery.descent import floats_in
+from prunecli.recovery.events import Entry, Event, Exit, Norm, Use, announcing, watching
+from prunecli.recovery.matrices import arranged, row_count
+from prunecli.recovery.runner import Runner
+from prunecli.recovery.samples import Samples
+from prunecli.recovery.twins import make_twins
+from prunecli.spec import ModelSpec
+from prunecli.training.objective import CPU_BFLOAT16_FROM
+from prunecli.usercode import blame
+
+_TOLERANCE = 0.05  # of the outputs' spread; pruning itself moves them several times as far
+
+
+@dataclass(frozen=True)
+class LayerSurvey:
+    block: str | None
+    rows: int  # in a batch
+    groups: int
+    outputs: int  # of a group
+    columns: int
+
+    @property
+    def macs(self) -> int:
+        return self.rows * self.groups * self.outputs * self.columns
+
+
+@dataclass(eq=False)
+class Survey:
+    runner: Runner
+    layers: dict[tuple[str, float], LayerSurvey] = field(default_factory=dict)
+    visits: Counter[tuple[str, float]] = field(default_factory=Counter)  # of layers, norms and blocks
+    normalised: dict[str | None, str] = field(default_factory=dict)  # by weight, the BatchNorm right after it
+    elements: dict[str, int] = field(default_factory=dict)  # by block in running order, its largest activation
+    mutating: set[str] = field(default_factory=set)  # blocks that change their input in place
+    sequence: list[tuple[str, bool]] = field(default_factory=list)  # each event's name, and whether it is an Exit
+    outputs: list[torch.Tensor] = field(default_factory=list)
+
+    @property
+    def macs(self) -> int:
+        return sum(layer.macs * self.visits[place] for place, layer in self.layers.items())
+
+
+def take_survey(model: Model, samples: Samples, settings: ModelSpec) -> Survey:
+    device = pick_device(settings.device or ("cuda" if torch.cuda.is_available() else None)) or model.device
+    is_double = any(tensor.dtype == torch.float64 for tensor in model.module.parameters())
+    plain = Runner(device, torch.float64 if is_double else torch.float32, _options(model))
+    batch = samples.held[0]
+    with blame(
+        f"Running the model on a batch of {samples.name} (shapes {[list(t.shape) for t in tensors_in(batch.values)][:3]})"
+    ):
+        survey = _survey(model, plain, batch)
+    if not any(output.isfinite().any() for output in survey.outputs):
+        raise InputError(f"The model returns no finite numbers for {samples.name}. Check the checkpoint and the data.")
+    size = len(next(tensors_in(batch.values)))
+    if is_double or survey.macs < CPU_BFLOAT16_FROM * size:
+        return survey
+    has_bfloat16 = (
+        torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
+    )
+    is_narrow = has_bfloat16 and device.type in ("cpu", "cuda") and settings.dtype not in ("float32", "float64")
+    has_maps = any(tensor.ndim == 4 for tensor in model.module.parameters())
+    for autocast, channels_last in dict.fromkeys([(is_narrow, has_maps), (is_narrow, False), (False, has_maps)]):
+        with suppress(Exception):  # such as a `view` that needs the usual layout
+            runner = replace(plain, autocast=torch.bfloat16 if autocast else None, channels_last=channels_last)
+            if runner == plain or _agree(_survey(model, runner, batch).outputs, survey.outputs):
+                survey.runner = runner
+                break
+    return survey
+
+
+def _options(model: Model) -> Mapping[str, Any]:
+    takes_cache = is_hugging_face(model.module) and "use_cache" in inspect.signature(model.module.forward).parameters
+    return {"use_cache": False} if takes_cache else {}
+
+
+def _agree(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
+    actual, wanted = (torch.atleast_1d(tensors[0]).float().nan_to_num(0, 0, 0) for tensors in (outputs, expected))
+    spread = wanted - (wanted.flatten(0, -2).mean(0) if wanted.ndim > 1 else wanted.mean())
+    return actual.shape == wanted.shape and bool(torch.dist(actual, wanted) <= _TOLERANCE * spread.norm())
+
+
+def _survey(model: Model, runner: Runner, batch: Inputs) -> Survey:
+    survey, twins = Survey(runner), make_twins(model, runner, lambda dense: {}, ())
+    twins.load(first_names(model.module).keys() - model.absent, {})
+    inside: list[tuple[str, list[tuple[torch.Tensor, int]]]] = []
+
+    def listen(event: Event) -> None:
+        block = inside[-1][0] if inside else None
+        if torch.is_inference_mode_enabled():
+            raise InputError("The model's forward enters inference mode, where it cannot be calibrated. Remove that.")
+        twins.follow(event)
+        survey.sequence.append((event.name, isinstance(event, Exit)))
+        if not isinstance(event, Exit):
+            survey.visits[event.name, event.start if isinstance(event, Use) else 0.0] += 1
+        if isinstance(event, Entry):
+            survey.elements.setdefault(event.name, 0)
+            inside.append((event.name, [(tensor, tensor._version) for tensor in tensors_in(event.inputs.values)]))
+        elif isinstance(event, Exit):
+            if any(tensor._version != version for tensor, version in inside.pop()[1]):
+                survey.mutating.add(event.name)
+        elif isinstance(event, Norm):
+            survey.normalised[event.after] = event.name
+        else:
+            shape = arranged(event.weight, event.convolution).flatten(2).shape
+            layer = survey.layers[event.name, event.start] = LayerSurvey(
+                block, row_count(event.x, event.convolution), *shape
+            )
+            if block is not None:
+                survey.elements[block] = max(survey.elements[block], event.x.numel(), layer.macs // layer.columns)
+
+    with announcing(find_blocks(twins.dense)), watching(twins.dense, listen):
+        output = runner(twins.dense, batch)
+    survey.outputs = floats_in(output)
+    return survey

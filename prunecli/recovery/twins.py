@@ -1,0 +1,96 @@
+"""The dense model and the pruned one, side by side. The user's module is never touched."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from prunecli.checkpoint.tensor import Tensor
+from prunecli.models.binding import first_names
+from prunecli.models.loader import copy_of
+from prunecli.models.model import Model, read_weight, stand_in
+from prunecli.models.resize import assign
+from prunecli.models.saving import as_stored
+from prunecli.recovery.events import Entry, Event, Exit
+from prunecli.recovery.journal import Journal
+from prunecli.recovery.runner import Runner
+
+Values = Mapping[str, torch.Tensor]
+
+
+def skeleton(model: Model, runner: Runner) -> nn.Module:
+    """A copy whose weights take no room until they are assigned."""
+    empty = {}
+    for tensor in first_names(model.module).values():
+        value = stand_in(tensor.shape, runner.placed(tensor.new_zeros(())))
+        empty[id(tensor)] = nn.Parameter(value, requires_grad=False) if isinstance(tensor, nn.Parameter) else value
+    module: nn.Module = copy_of(model.module, empty).to(runner.device).eval()
+    for buffer in module.buffers():
+        buffer.data = buffer.to(runner.dtype) if buffer.is_floating_point() else buffer
+    if hasattr(module, "set_experts_implementation"):  # the fused kernel would hide each expert's product
+        module.set_experts_implementation("eager")  # type: ignore[operator]
+    return module
+
+
+def read_values(model: Model, names: Iterable[str], changes: Mapping[str, Tensor], runner: Runner) -> Values:
+    binding, tensors = model.copies[0].with_tensors(changes), first_names(model.module)
+    return {name: runner.placed(read_weight(model.module, binding, name, tensors[name])) for name in names}
+
+
+@dataclass(frozen=True, eq=False)
+class Twins:
+    model: Model
+    runner: Runner
+    first_cut: Callable[[Values], Values]  # from dense values to those that pruning alone changes
+    changeable: frozenset[str]
+    dense: nn.Module
+    pruned: nn.Module
+    dense_tensors: Values
+    pruned_tensors: Values
+    loaded: set[str] = field(default_factory=set)
+
+    def load(self, names: Iterable[str], finished: Mapping[str, Tensor]) -> None:
+        """`finished` holds what was repaired already, by its keys in the checkpoint."""
+        names = [name for name in names if name not in self.loaded]
+        if not names:
+            return
+        dense = read_values(self.model, names, {}, self.runner)
+        done = [name for name in names if self.is_stored(name, finished)]
+        changed = {**self.first_cut(dense), **read_values(self.model, done, finished, self.runner)}
+        pruned = {
+            n: self.runner.placed(changed.get(n, v)) if n in self.changeable or n in changed else v
+            for n, v in dense.items()
+        }
+        assign(self.dense, {self.dense_tensors[name]: value for name, value in dense.items()})
+        assign(self.pruned, {self.pruned_tensors[name]: value for name, value in pruned.items()})
+        self.loaded.update(names)
+
+    def follow(self, event: Event) -> None:
+        """Hold a block's weights just while one batch is in it."""
+        if isinstance(event, Entry):
+            self.load(self.model.on_disk.get(event.name, ()), {})
+        elif isinstance(event, Exit):
+            self.release(self.model.on_disk.get(event.name, ()))
+
+    def is_stored(self, name: str, finished: Mapping[str, Tensor]) -> bool:
+        return any(key in finished for key in self.model.copies[0].saved_keys(name))
+
+    def store(self, names: Sequence[str], journal: Journal, entry: object) -> None:
+        """Write these to the journal, and go on with the values as the checkpoint's types round them."""
+        journal.add(as_stored(self.model, {name: self.pruned_tensors[name] for name in names}), entry)
+        for name in names:
+            self.pruned_tensors[name].copy_(read_values(self.model, [name], journal.tensors, self.runner)[name])
+
+    def release(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.loaded.discard(name)
+            for tensor in (self.dense_tensors[name], self.pruned_tensors[name]):
+                tensor.data = stand_in(tensor.shape, tensor)
+
+
+def make_twins(model: Model, runner: Runner, first_cut: Callable[[Values], Values], changeable: Iterable[str]) -> Twins:
+    dense, pruned = skeleton(model, runner), skeleton(model, runner)
+    return Twins(
+        model, runner, first_cut, frozenset(changeable), dense, pruned, first_names(dense), first_names(pruned)
+    )

@@ -1,0 +1,73 @@
+"""Forward passes that pause at every event, so that all batches reach a layer before any goes through it.
+
+The model's own `forward` does the running, whatever it holds between its layers.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from greenlet import GreenletExit, getcurrent, greenlet
+
+from prunecli.recovery.events import Entry, Event, Exit, Listener, Use
+
+
+class Place(NamedTuple):
+    kind: type
+    name: str
+    start: float
+
+
+class Walk:
+    """`event` is where it stands, and None before its first advance and once it has ended with a `result`."""
+
+    def __init__(self, run: Callable[[Listener], Any], device: torch.device) -> None:
+        self.event: Event | None = None
+        self.place: Place | None = None
+        self.result: Any = None
+        self._device = device.type
+
+        def whole(_: Any) -> None:
+            self.result = run(self._pause)
+
+        self._greenlet = greenlet(whole)
+
+    def _pause(self, event: Event) -> Any:
+        # Greenlets share a thread, and with it the autocast setting.
+        was_on, dtype = torch.is_autocast_enabled(self._device), torch.get_autocast_dtype(self._device)
+        torch.set_autocast_enabled(self._device, False)
+        self.event, self.place = event, Place(type(event), event.name, event.start if isinstance(event, Use) else 0.0)
+        try:
+            return getcurrent().parent.switch()  # type: ignore[union-attr]
+        finally:
+            torch.set_autocast_enabled(self._device, was_on)
+            torch.set_autocast_dtype(self._device, dtype)
+
+    def advance(self, reply: Any = None) -> None:
+        self.event = self.place = None
+        _Shield.apply(lambda: self._greenlet.switch(reply))  # type: ignore[no-untyped-call]
+
+    def close(self) -> None:
+        self.event = self.place = None
+        with suppress(Exception):  # what the model's code raises as it is unwound
+            _Shield.apply(lambda: self._greenlet.throw(GreenletExit))  # type: ignore[no-untyped-call]
+
+
+class _Shield(torch.autograd.Function):
+    """A paused pass is inside a torch call, which has set the thread's warning handler and maybe its grad
+    mode. Switching inside another such call puts both back."""
+
+    @staticmethod
+    def forward(context: Any, switch: Callable[[], Any]) -> None:
+        switch()
+
+
+def stations(walks: Sequence[Walk], order: Mapping[str, int]) -> Iterator[tuple[Place, list[Walk]]]:
+    """The next place and the walks that stand at it, which the caller advances. `walks` may change meanwhile.
+
+    Walks part only where the model branches on values. Those further behind go first, so that they meet again.
+    """
+    while places := [walk.place for walk in walks if walk.place]:
+        first = min(places, key=lambda p: (p.kind is Entry, p.kind is Exit, p.start, order.get(p.name, 0)))
+        yield first, [walk for walk in walks if walk.place == first]

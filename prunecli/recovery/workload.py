@@ -1,0 +1,122 @@
+"""How much work and memory a calibration takes, counted in multiply-accumulates and bytes."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from prunecli.models.binding import first_names
+from prunecli.models.model import Model
+from prunecli.recovery.brief import Brief
+from prunecli.recovery.effort import Effort
+from prunecli.recovery.layers import FEWEST_ROWS
+from prunecli.recovery.runner import Runner
+from prunecli.recovery.samples import Samples
+from prunecli.recovery.survey import LayerSurvey, Survey
+
+_VIEW_ELEMENTS = 1 << 28  # in one activation of all views
+_FEWEST_STEPS = 24
+# What work other than large products costs, in multiply-accumulates of those.
+_PER_ACTIVATION, _PER_WEIGHT, _PER_CUBE = 300, 600, 5
+
+
+@dataclass(frozen=True)
+class Workload:
+    views: Mapping[str, int]  # by block
+    steps: Mapping[str, int]
+    step_work: Mapping[str, int]
+    layers: Mapping[tuple[str, float], int]  # to reach and fit each
+    last_block: str | None  # after which nothing can change
+    distilling_steps: int
+    distilling_step_work: int
+    memory: int
+
+    @property
+    def total(self) -> int:
+        refining = sum(steps * self.step_work[block] for block, steps in self.steps.items())
+        return sum(self.layers.values()) + refining + self.distilling_steps * self.distilling_step_work
+
+
+def plan_work(model: Model, brief: Brief, samples: Samples, survey: Survey, effort: Effort) -> Workload:
+    is_repairing = brief.importance != "wanda"
+    can_judge = is_repairing and samples.count > 1
+    batches, blocks = len(samples.fit), list(survey.elements)
+    last_block = _last_block(survey, brief)
+    blocks = blocks[: blocks.index(last_block) + 1] if last_block in blocks else blocks
+    # Views that have joined must also fit through every later block.
+    largest = dict(zip(blocks[::-1], accumulate((survey.elements[block] for block in blocks[::-1]), max), strict=True))
+    most = effort.views if samples.view and is_repairing else 1
+    views = {block: max(min(_VIEW_ELEMENTS // max(largest[block] * batches, 1), most), 1) for block in blocks}
+    if model.on_disk:  # blocks that have been let go cannot be passed again
+        views = dict.fromkeys(blocks, min(views.values()))
+
+    forward, weights = dict.fromkeys(blocks, 0), dict.fromkeys(blocks, 0)
+    layers, solving_memory = {}, 0
+    for place, layer in survey.layers.items():
+        if layer.block not in (None, *blocks):
+            continue
+        size, is_fitted = layer.groups * layer.outputs * layer.columns, place[0] in brief.goals
+        count = batches * views.get(layer.block or "", 1) + len(samples.held)
+        layers[place] = 2 * count * _forward(layer) + is_fitted * _fitting(layer, count, effort)
+        solving_memory = max(solving_memory, is_fitted * (24 * layer.groups * layer.columns**2 + 56 * size))
+        if layer.block is not None:
+            forward[layer.block] += _forward(layer)
+            weights[layer.block] += size * is_fitted
+    steps = {
+        block: max(effort.passes * batches * views[block], _FEWEST_STEPS)
+        for block in blocks
+        if effort.passes and can_judge and weights[block] and survey.visits[block, 0.0] == 1
+    }
+    step_work = {block: 3 * forward[block] + 2 * _PER_WEIGHT * weights[block] for block in blocks}
+    distilling_steps = effort.distilling_passes * batches * can_judge
+
+    sizes = {name: tensor.numel() for name, tensor in first_names(model.module).items()}
+    held = sum(size for name, size in sizes.items() if distilling_steps or name not in model.absent)
+    changing = sum(sizes[name] for name in brief.goals if distilling_steps or name not in model.absent)
+    in_block = max((sum(sizes[name] for name in names) for names in model.on_disk.values()), default=0)
+    training = 20 * (changing if distilling_steps else max(weights.values(), default=0) * bool(steps))
+    activations = max((survey.elements[b] * (batches * views[b] + len(samples.held)) for b in blocks), default=0)
+    memory = (
+        8 * held
+        + 4 * changing
+        + 8 * in_block
+        + max(solving_memory, training)
+        + 8 * survey.runner.arithmetic.itemsize * activations
+    )
+    return Workload(
+        views, steps, step_work, layers, last_block, distilling_steps, 4 * sum(step_work.values()) // 3, memory
+    )
+
+
+def _forward(layer: LayerSurvey) -> int:
+    return layer.macs + _PER_ACTIVATION * layer.rows * layer.groups * layer.outputs
+
+
+def _fitting(layer: LayerSurvey, batches: int, effort: Effort) -> int:
+    rows, columns = min(layer.rows * batches, max(effort.rows * layer.columns, FEWEST_ROWS)), layer.columns
+    gathering = rows * columns * (columns // 2 + min(2 * layer.outputs, columns) + 2 * _PER_ACTIVATION)
+    solving = 3 * _PER_CUBE * columns**3 // 2 + (effort.rounds + 8) * layer.outputs * columns * (columns + _PER_WEIGHT)
+    return layer.groups * (gathering + solving)
+
+
+def _last_block(survey: Survey, brief: Brief) -> str | None:
+    found = None
+    for name, is_exit in reversed(survey.sequence):
+        if is_exit:
+            found = name
+        elif name in brief.changeable:
+            break
+    return found if found is not None and survey.visits[found, 0.0] == 1 else None
+
+
+def estimate_seconds(workload: Workload, runner: Runner) -> float:
+    """From the speed of one large product on this device."""
+    side = 1024 if runner.device.type == "cpu" else 4096
+    matrix, timings = torch.ones(side, side, dtype=runner.arithmetic, device=runner.device), []
+    for _ in range(4):
+        start = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        timings.append(time.perf_counter() - start)
+    return workload.total * min(timings) / side**3
