@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from prunecli.errors import InputError, PruneError
 
 if TYPE_CHECKING:
+    from prunecli.jobs.export import export
     from prunecli.jobs.finetune import finetune
     from prunecli.jobs.load import load
     from prunecli.jobs.report import report
@@ -21,6 +22,7 @@ __all__ = [
     "PruneError",
     "Report",
     "bn_penalty",
+    "export",
     "finetune",
     "keep_sparse",
     "load",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Report": "reporting.report",
     "bn_penalty": "training.penalty",
+    "export": "jobs.export",
     "finetune": "jobs.finetune",
     "keep_sparse": "training.masks",
     "load": "jobs.load",

@@ -72,7 +72,7 @@ class PruningSpec(Section):
 
     def validate(self) -> None:
         super().validate()
-        require_choice("effort", self.effort, ("fast", "default", "best", "x"))
+        require_choice("effort", self.effort, ("fast", "default", "best"))
 
 
 @dataclass(frozen=True)
@@ -105,16 +105,29 @@ class ReportSpec(Selection):
     max_density: float | None = None
     baseline: Any = field(default=None, metadata=_PATH)
     max_drop: float | None = None
+    latency: bool = False
+    max_latency: float | None = None
+    runtime: str | None = None
+    threads: int | None = None
 
     def validate(self) -> None:
         super().validate()
         require_share("max_density", self.max_density)
-        require_range(self, 0, "max_drop")
+        require_range(self, 0, "max_drop", "max_latency")
+        require_range(self, 1, "threads", below=1025)
+        require_choice("runtime", self.runtime, ("torch", "onnxruntime"))
         if self.check is not None:
             try:
                 require_structured(self.check, "; --max-density checks unstructured sparsity")
             except InputError as error:
                 raise SettingError("check", f"is wrong: {error}") from None
+
+
+@dataclass(frozen=True)
+class ExportSpec(Section):
+    output: str | None = field(default=None, metadata=_PATH)
+    pack: bool = False
+    apex_masks: bool = False
 
 
 @dataclass(frozen=True)
@@ -248,6 +261,7 @@ class FinetuneSpec(Section):
 class Spec(Section):
     sections: frozenset[str] = field(default=frozenset(), metadata={"derived": True})  # that the file has
     data: DataSpec = field(default_factory=DataSpec)
+    export: ExportSpec = field(default_factory=ExportSpec)
     finetune: FinetuneSpec = field(default_factory=FinetuneSpec)
     model: ModelSpec = field(default_factory=ModelSpec)
     slim: SlimSpec = field(default_factory=SlimSpec)

@@ -47,7 +47,7 @@ def run_tasks(
                 raise
             advance(tasks[index].size)
 
-    helper_count = min(_cores(), _MAX_THREADS, len(large)) - 1
+    helper_count = min(cores(), _MAX_THREADS, len(large)) - 1
     with ThreadPoolExecutor(_MAX_THREADS) as pool:
         try:
             helpers = [pool.submit(drain, large) for _ in range(helper_count)]
@@ -60,5 +60,5 @@ def run_tasks(
     return results
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

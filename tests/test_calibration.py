@@ -12,7 +12,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import holds, measured_run, n_of_m, parameter_count, randomised, same, save
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from test_channels import INEXACT, SHAPE, TOPOLOGIES, Wired, unit, with_ends
 from test_data import WORDS, save_text_model, write_images
 from test_folders import MODELS

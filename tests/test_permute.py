@@ -12,7 +12,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import holds, n_of_m, randomised, same, save
-from test_calibration import MODEL, Residual, error, samples
+from test_calibration import MODEL, Residual, error
 from test_channels import BLOCKS, INEXACT, SHAPE, TOPOLOGIES, Wired, head, unit, with_ends
 from test_folders import MODELS
 from torch import nn
@@ -53,7 +53,7 @@ def permuted(dense, shape=SHAPE, **options):
 def test_topology(name):
     report = permuted(with_ends((TOPOLOGIES | INEXACT)[name]()))
     assert not any("breaks" in (group.pinned or "") for group in report.groups)
-    if name not in ("flatten", "pixel unshuffle", "pixel shuffle", "group norm", "transposed"):
+    if name not in ("flatten", "pixel unshuffle", "pixel shuffle", "group norm", "transposed", "depthwise", "shuffle"):
         assert report.coverage.retained > report.permutation.retained_without
 
 

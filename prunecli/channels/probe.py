@@ -39,7 +39,8 @@ def probe(model: Model, graph: Graph, values: Values, silenced: Indices | None =
 
     with ExitStack() as stack:
         for axis in recorder.roles["output"]:
-            if axis.tensor in layers:
+            # A weight that is tied to an embedding has outputs along both axes.
+            if axis.tensor in layers and axis.dim == _output_axis(layers[axis.tensor]):
                 stack.enter_context(layers[axis.tensor].register_forward_hook(partial(sample, axis)))
         for axis in recorder.roles["input"] if silenced else ():
             tensor = graph.trace.tensors[axis.tensor]
@@ -75,6 +76,10 @@ def _plain_layers(model: Model, graph: Graph) -> Mapping[str, nn.Module]:
     }
 
 
+def _output_axis(layer: nn.Module) -> int:
+    return int(getattr(layer, "transposed", False) or hasattr(layer, "nf"))
+
+
 def _spatial_rank(layer: nn.Module) -> int:
     return len(getattr(layer, "kernel_size", ()))
 
@@ -88,7 +93,7 @@ def _silence(mask: torch.Tensor, layer: nn.Module, inputs: tuple[Any, ...]) -> t
     return (inputs[0] * _along(every_group, _spatial_rank(layer)), *inputs[1:]) if inputs else inputs
 
 
-class _FullPrecision(EagerMode):  # type: ignore[no-untyped-call]
+class _FullPrecision(EagerMode):
     """Rounding in 16 bits grows through a deep model until it looks like an error. Widening one
     operation at a time avoids both that and a float32 copy of the model."""
 

@@ -1,7 +1,8 @@
 """Proving a rewrite by running it, and finding the groups to blame when it fails.
 
 The slimmed model must equal the original with the removed channels silenced at each layer that
-reads them, and a reordered model the original itself. Every layer's output is compared, not only the model's, since an error can fade on the way.
+reads them, and a reordered model the original itself. Every layer's output is compared, not only the
+model's, since an error can fade on the way.
 """
 
 import traceback

@@ -123,7 +123,7 @@ def _signature(function: Any) -> tuple[str, tuple[str, ...], dict[str, Any], boo
     return name.removesuffix("_"), tuple(defaults), defaults, torch.Tag.pointwise in function.tags
 
 
-class EagerMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class EagerMode(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
@@ -132,7 +132,7 @@ class EagerMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return False  # shielding the mode from the compiler would import it, which takes a second
 
 
-class _Tracer(EagerMode):  # type: ignore[no-untyped-call]
+class _Tracer(EagerMode):
     """In inference mode this sees `linear` and `chunk` themselves, before they become lower operations."""
 
     def __init__(self, recorder: Recorder, follow: bool = True) -> None:

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Literal
 
 from prunecli.checkpoint import hub
-from prunecli.checkpoint.folder import holds_weights
+from prunecli.checkpoint.folder import FOREIGN_SUFFIXES, holds_weights
+from prunecli.checkpoint.onnx_file import data_path
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError, PruneError
 
-Form = Literal["same", "safetensors", "torch"]
+Form = Literal["same", "safetensors", "torch", "folder", "onnx", "pt2"]
 _FORMS: dict[str, Form] = {".safetensors": "safetensors", **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch")}
+_GRAPHS: dict[str, Form] = {".onnx": "onnx", ".pt2": "pt2"}
 _STAGE_PREFIX = ".prunecli-partial-"
 
 
@@ -44,10 +46,39 @@ def choose_destination(
         if source.is_file() and (path.suffix == source.suffix or form == checkpoint.files[0].format):
             form = "same"
         destination = Destination(path, "same" if output is None else form, force)
-    if path.suffix.lower() in (".onnx", ".pt2"):
-        raise InputError(f"This command cannot write {path.suffix} files. Name a .pt or .safetensors output.")
-    check_replaceable(path, checkpoint, force)
+    if checkpoint.is_onnx and path.suffix.lower() != ".onnx":
+        raise InputError(f"An ONNX model stays one, which {path} is not. Name an .onnx output.")
+    if path.suffix.lower() in _GRAPHS and not checkpoint.is_onnx:
+        raise InputError(
+            f"This command cannot write {path.suffix} files. Write a checkpoint, then `prunecli export` it."
+        )
+    for own in (path, *[data_path(path)] * any(file.data_files for file in checkpoint.files)):
+        check_replaceable(own, checkpoint, force)
     return destination
+
+
+def choose_export(checkpoint: Checkpoint, output: str | None, packs: bool, adds_keys: bool, force: bool) -> Destination:
+    """The suffix picks the format, and a name without one is a folder."""
+    if output is None:
+        if checkpoint.path is None or not (packs or adds_keys or checkpoint.is_packed):
+            raise InputError("Name the output with -o: a .onnx, .pt2, .pt or .safetensors file, or a folder.")
+        path = _default_path(checkpoint, checkpoint.path, "packed" if packs else "apex" if adds_keys else "unpacked")
+        path = path.with_suffix(".safetensors") if packs and not checkpoint.folder else path
+        form: Form | None = "folder" if checkpoint.folder else "safetensors" if packs else checkpoint.files[0].format
+    else:
+        path = Path(output).expanduser()
+        form = (_FORMS | _GRAPHS).get(path.suffix.lower())
+        is_foreign = path.name.endswith((*FOREIGN_SUFFIXES, ".engine", ".plan", ".trt", ".pb", ".mlpackage"))
+        if output.endswith("/") or (form is None and not is_foreign):
+            form = "folder"
+    if form is None:
+        raise InputError(
+            f"prunecli cannot write {path.suffix} files. Name a .onnx, .pt2, .pt or .safetensors file, or a folder."
+        )
+    own_form = "folder" if checkpoint.folder else next((file.format for file in checkpoint.files), None)
+    is_same = form == own_form and not (packs or adds_keys or checkpoint.unchosen)
+    check_replaceable(path, checkpoint, force)
+    return Destination(path, "same" if is_same else form, force)
 
 
 def _default_path(checkpoint: Checkpoint, source: Path, tag: str) -> Path:
@@ -65,7 +96,7 @@ def tagged(path: Path, tag: str, is_folder: bool) -> Path:
 def check_replaceable(path: Path, checkpoint: Checkpoint, force: bool) -> None:
     if checkpoint.path is not None:
         target = path.resolve()
-        inputs = [checkpoint.path, *(file.path for file in checkpoint.files)]
+        inputs = [checkpoint.path, *checkpoint.paths]
         if path.exists() and any(map(path.samefile, inputs)):
             raise InputError(f"The output {path} is the input, which is never changed. Choose another with -o.")
         places = [source.resolve() for source in inputs] + [checkpoint.path.parent.resolve() / checkpoint.path.name]
@@ -118,11 +149,18 @@ def _remove_abandoned(parent: Path) -> None:
                 shutil.rmtree(lock_path.parent)
 
 
+def publish_with_data(staged: Path, destination: Destination) -> None:
+    """An ONNX model's external data goes first, so that the model never stands without it."""
+    if data_path(staged).exists():
+        publish(data_path(staged), data_path(destination.path), destination.force)
+    publish(staged, destination.path, destination.force)
+
+
 def publish(staged: Path, path: Path, force: bool) -> None:
     """Give a finished file or folder its name."""
     occupied = os.path.lexists(path) and (not path.is_dir() or any(path.iterdir()))
     if occupied and not force:
-        raise InputError(f"{path} appeared during the run. Add --force to replace it.")
+        raise InputError(f"{path} already exists. Add --force to replace it.")
     if not os.path.lexists(path) or not (staged.is_dir() or path.is_dir()):
         staged.replace(path)
         return

@@ -4,15 +4,16 @@ import json
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from prunecli.checkpoint import safetensors_file, torch_zip
+from prunecli.checkpoint import packed, safetensors_file, torch_zip
 from prunecli.checkpoint.destination import Form
+from prunecli.checkpoint.folder import is_index
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.media import Storage, in_memory
 from prunecli.checkpoint.pieces import piece_tasks
@@ -84,28 +85,48 @@ def memory_draft(tensors: Mapping[str, Tensor]) -> Draft:
 
 
 def start_draft(
-    checkpoint: Checkpoint, path: Path, form: Form, largest_manifest: Manifest, resources: ExitStack
+    checkpoint: Checkpoint,
+    path: Path,
+    form: Form,
+    largest_manifest: Manifest,
+    resources: ExitStack,
+    metadata: Mapping[str, str] | None = None,
 ) -> Draft:
+    """`metadata` is for a packed output."""
+
     def create(file_path: Path) -> BinaryIO:
         file_path.parent.mkdir(parents=True, exist_ok=True)
         return resources.enter_context(file_path.open("x+b", buffering=0))
 
-    room = len(json.dumps(largest_manifest.dumps()))  # as safetensors quotes it
-    if form != "same":
-        return _converted(checkpoint, create(path), form, room, path)
+    # A file has nowhere else to keep what a folder says of its model.
+    is_file = form != "folder" and not (form == "same" and checkpoint.folder)
+    config = checkpoint.state_dicts[0].config if is_file and checkpoint.path else {}
+    config = {key: value for key, value in config.items() if key != "_name_or_path"}
+    room = len(json.dumps(replace(largest_manifest, config=config).dumps()))  # as safetensors quotes it
+    if form == "same":
+        draft = _alike(checkpoint, path, create, room)
+    elif form == "folder":
+        weights = path / (packed.FILE_NAME if metadata else "model.safetensors")
+        draft = _converted(checkpoint, create(weights), "safetensors", room, weights, metadata or {})
+        _write_side_files(checkpoint, path, [other for other in checkpoint.side_files if not is_index(other)])
+        if not checkpoint.folder and checkpoint.state_dicts[0].config:
+            (path / "config.json").write_text(json.dumps(checkpoint.state_dicts[0].config, indent=2) + "\n")
+        draft = replace(draft, notes=_left_out(checkpoint)) if checkpoint.folder else draft
+    else:
+        draft = _converted(checkpoint, create(path), form, room, path, metadata or {})
+    return replace(draft, finish=lambda manifest: draft.finish(manifest and replace(manifest, config=config)))
+
+
+def _alike(checkpoint: Checkpoint, path: Path, create: Callable[[Path], BinaryIO], room: int) -> Draft:
     assert checkpoint.path is not None
     paths = tuple(path / file.path.relative_to(checkpoint.path) for file in checkpoint.files)
+    if checkpoint.folder:  # what is written is unpacked
+        paths = tuple(own.with_name("model.safetensors") if own.name == packed.FILE_NAME else own for own in paths)
     layouts = [
         file.lay_out(create(file_path), 0 if index else room)
         for index, (file, file_path) in enumerate(zip(checkpoint.files, paths, strict=True))
     ]
-    for side_file in checkpoint.side_files:
-        copy = path / side_file.relative_to(checkpoint.path)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if side_file in checkpoint.side_texts:
-            copy.write_text(checkpoint.side_texts[side_file])
-        else:
-            shutil.copyfile(side_file, copy)
+    _write_side_files(checkpoint, path, checkpoint.side_files)
 
     def finish(manifest: Manifest | None) -> None:
         for index, layout in enumerate(layouts):
@@ -113,18 +134,33 @@ def start_draft(
 
     carried = {source: target for layout in layouts for source, target in layout.placed.items()}
     targets = {name: Tensor(carried[t.storage], *t[1:]) for name, t in checkpoint.named_tensors()}
-    left_out = [str(other.relative_to(checkpoint.path)) for other in checkpoint.left_out]
-    notes = (f"Not copied, being links or weights in other formats: {some_of(left_out)}.",) if left_out else ()
-    return Draft(targets, finish, carried, paths, notes)
+    return Draft(targets, finish, carried, paths, _left_out(checkpoint))
 
 
-def _converted(checkpoint: Checkpoint, handle: BinaryIO, form: Form, room: int, path: Path) -> Draft:
+def _write_side_files(checkpoint: Checkpoint, folder: Path, side_files: Iterable[Path]) -> None:
+    for side_file in side_files:
+        copy = folder / side_file.relative_to(checkpoint.path or "")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if side_file in checkpoint.side_texts:
+            copy.write_text(checkpoint.side_texts[side_file])
+        else:
+            shutil.copyfile(side_file, copy)
+
+
+def _left_out(checkpoint: Checkpoint) -> tuple[str, ...]:
+    names = [str(other.relative_to(checkpoint.path or "")) for other in checkpoint.left_out]
+    return (f"Not copied, being links or weights in other formats: {some_of(names)}.",) if names else ()
+
+
+def _converted(
+    checkpoint: Checkpoint, handle: BinaryIO, form: Form, room: int, path: Path, metadata: Mapping[str, str]
+) -> Draft:
     """One state dict, alone in a file of another format."""
-    state_dict = _only_state_dict(checkpoint)
+    state_dict = only_state_dict(checkpoint)
     tensors = {key: tensor for key, tensor in state_dict.tensors.items() if key not in state_dict.cached}
     carried: dict[Storage, Storage] = {}
     if form == "safetensors":
-        targets, layout = safetensors_file.lay_out_new(tensors, {}, handle, room)
+        targets, layout = safetensors_file.lay_out_new(tensors, metadata, handle, room)
     else:
         keys = {storage: str(i) for i, storage in enumerate(dict.fromkeys(t.storage for t in tensors.values()))}
         nodes = {key: tensor_node(tensor, keys[tensor.storage]) for key, tensor in tensors.items()}
@@ -142,7 +178,7 @@ def _converted(checkpoint: Checkpoint, handle: BinaryIO, form: Form, room: int, 
     return Draft(named, finish, carried, (path,), notes if checkpoint.path else ())
 
 
-def _only_state_dict(checkpoint: Checkpoint) -> StateDict:
+def only_state_dict(checkpoint: Checkpoint) -> StateDict:
     if len(checkpoint.state_dicts) > 1:
         places = some_of([state_dict.place for state_dict in checkpoint.state_dicts])
         raise InputError(f"A change of format takes one state dict. Choose among {places} with --key.")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from prunecli.checkpoint import safetensors_file, torch_legacy, torch_zip
+from prunecli.checkpoint import onnx_file, safetensors_file, torch_legacy, torch_zip
 from prunecli.checkpoint.media import File
 from prunecli.checkpoint.table import WeightsFile
 from prunecli.errors import DamagedError, InputError
@@ -22,6 +22,8 @@ _IMPOSTORS = {
 def open_weights(path: Path, resources: ExitStack) -> WeightsFile:
     with reading(path):
         file = open_file(path, resources)
+        if path.suffix == ".pt2":
+            raise InputError("it is an exported program. Use the checkpoint that it came from")
         head = file.read(0, min(file.size, 512))
         if head.startswith(b"PK\x03\x04") and head[4:9] != b"\0\0\0\0{":
             weights = torch_zip.read(path, file, resources)
@@ -29,6 +31,8 @@ def open_weights(path: Path, resources: ExitStack) -> WeightsFile:
             weights = safetensors_file.read(path, file)
         elif head.startswith(b"\x80") and torch_legacy.MAGIC in head[:32]:
             weights = torch_legacy.read(path, file)
+        elif head.startswith(b"\x08") and path.suffix.lower() == ".onnx":
+            weights = onnx_file.read(path, file, resources)
         else:
             raise InputError(f"it is {_identify(head)}")
         # `expand` makes tensors larger than their storage; a damaged stride can make one endless.
@@ -67,4 +71,4 @@ def _identify(head: bytes) -> str:
             return description
     if head[257:262] == b"ustar":
         return "a tar archive. Unpack it, or if torch.load opens it, save it again with torch.save"
-    return "neither a torch.save file nor safetensors, or it is truncated. Check the path and the download"
+    return "neither a torch.save file nor safetensors nor .onnx, or it is truncated. Check the path and the download"

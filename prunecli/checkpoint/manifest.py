@@ -26,6 +26,8 @@ class Manifest:
     model: Mapping[str, Any] = field(default_factory=dict)  # a registered architecture and its input
     slimmed: Mapping[str, Any] = field(default_factory=dict)  # the shapes of the tensors that lost channels
     groups: Mapping[str, int] = field(default_factory=dict)  # of the convolutions that lost some
+    origin: Mapping[str, Any] = field(default_factory=dict)  # figures of the model before it was slimmed
+    config: Mapping[str, Any] = field(default_factory=dict)  # the config.json of the folder that a file came from
 
     def without_prefix(self, prefix: str) -> "Manifest":
         """For a file that holds only the state dict whose tensors have this prefix."""
@@ -52,11 +54,12 @@ def loads(text: str | None, source: str) -> Manifest | None:
             raise InputError(f"{source} was written by a newer prunecli (manifest {version}). Upgrade prunecli.")
         case {"version": 1, "tensors": dict(entries), "spec": dict(spec)}:
             tensors = {name: pruned for name, entry in entries.items() if (pruned := _pruned(entry))}
-            model, slimmed, groups = (
-                value if type(value := document.get(key)) is dict else {} for key in ("model", "slimmed", "groups")
+            model, slimmed, groups, origin, config = (
+                value if type(value := document.get(key)) is dict else {}
+                for key in ("model", "slimmed", "groups", "origin", "config")
             )
             groups = {path: count for path, count in groups.items() if type(count) is int}
-            return Manifest(tensors, document.get("removed_kept") is True, spec, model, slimmed, groups)
+            return Manifest(tensors, document.get("removed_kept") is True, spec, model, slimmed, groups, origin, config)
     return None
 
 

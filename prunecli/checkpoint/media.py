@@ -3,6 +3,7 @@
 import mmap
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import BinaryIO, Protocol
 
@@ -127,6 +128,24 @@ class Memory:
 
     def window(self, start: int, size: int, writable: bool) -> Array:
         return self.data[start : start + size]
+
+
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """Bytes that are made as they are read. `compute` takes a range that starts and stops on multiples of `unit`."""
+
+    compute: Callable[[int, int], Array]
+    unit: int
+
+    def read_into(self, start: int, array: Array) -> None:
+        array.reshape(-1).view(np.uint8)[:] = self.window(start, array.nbytes, False)
+
+    def write(self, start: int, data: Array | bytes) -> None:
+        raise TypeError("computed bytes cannot be written")
+
+    def window(self, start: int, size: int, writable: bool) -> Array:
+        lead, stop = start % self.unit, start + size
+        return self.compute(start - lead, stop + -stop % self.unit).view(np.uint8)[lead : lead + size]
 
 
 def in_memory(data: Array | bytes) -> Storage:

@@ -37,13 +37,16 @@ def open_checkpoint(source: Source, key: str | None, resources: ExitStack, quiet
         checkpoint = Checkpoint(name, file.state_dicts, path, (file,))
     if not any(state_dict.tensors for state_dict in checkpoint.state_dicts):
         raise InputError(f"{name} holds no state dict. Save model.state_dict(), alone or inside a dict.")
+    recorded = manifest.loads(checkpoint.files[0].manifest, name)
     state_dicts = _told_apart(checkpoint.state_dicts)
+    if recorded and recorded.config and not path.is_dir():
+        state_dicts = tuple(replace(state_dict, config=recorded.config) for state_dict in state_dicts)
     chosen = _choose(state_dicts, key, name)
     return replace(
         checkpoint,
         state_dicts=chosen,
         unchosen=tuple(other for other in state_dicts if other not in chosen),
-        manifest=manifest.loads(checkpoint.files[0].manifest, name),
+        manifest=recorded,
     )
 
 

@@ -24,12 +24,12 @@ def revised(
             for key, tensor in state_dict.tensors.items()
             if not any(map(is_training_state, key.split(".")))
         }
-        return replace(state_dict, tensors=tensors)
+        return replace(state_dict, tensors=tensors, config=config if config_changes else state_dict.config)
 
     texts = {path: _resized_index(path, checkpoint, revision) for path in checkpoint.side_files if is_index(path)}
-    if config_changes and checkpoint.path:
-        config = {**checkpoint.state_dicts[0].config, **config_changes}
-        texts[checkpoint.path / "config.json"] = json.dumps(config, indent=2) + "\n"
+    config = {**checkpoint.state_dicts[0].config, **config_changes}
+    if config_changes and checkpoint.folder:
+        texts[checkpoint.folder / "config.json"] = json.dumps(config, indent=2) + "\n"
     result = replace(
         checkpoint,
         state_dicts=tuple(map(with_new_tensors, checkpoint.state_dicts)),

@@ -7,7 +7,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from prunecli.checkpoint import dtypes
+from prunecli.checkpoint import dtypes, packed
 from prunecli.checkpoint.media import File, Storage
 from prunecli.checkpoint.state_dicts import is_training_state
 from prunecli.checkpoint.table import LayOut, Layout, Revision, StateDict, WeightsFile
@@ -75,6 +75,13 @@ def read(path: Path, file: File) -> WeightsFile:
     records, metadata = read_header(file)
     tensors = tensors_of(records)
     others = {name: "a tensor of 4- or 6-bit floats" for name in records if name not in tensors}
+    if (packing := metadata.pop(packed.KEY, None)) is not None:  # from here on it is the file that it was
+        tensors = dict(
+            sorted(packed.unpacked(tensors, packing, str(path)).items(), key=lambda item: -item[1].dtype.size)
+        )
+        records = {name: Record(str(t.dtype.safetensors_code), t.shape, t.storage) for name, t in tensors.items()} | {
+            name: records[name] for name in others
+        }
     saved_manifest = metadata.pop(MANIFEST_KEY, None)
     state_dicts = (StateDict("", tensors, others),) if records else ()
 
@@ -88,7 +95,9 @@ def read(path: Path, file: File) -> WeightsFile:
         return partial(lay_out, kept, metadata), len(kept) < len(records)
 
     unchanged = partial(lay_out, records, metadata)
-    return WeightsFile(path, "safetensors", state_dicts, (), False, saved_manifest, unchanged, revise)
+    return WeightsFile(
+        path, "safetensors", state_dicts, (), False, saved_manifest, unchanged, revise, (), packing is not None
+    )
 
 
 def lay_out(records: Mapping[str, Record], metadata: Mapping[str, str], handle: BinaryIO, manifest_room: int) -> Layout:

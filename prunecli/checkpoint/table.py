@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.media import Storage
@@ -19,6 +19,17 @@ class ModuleInfo:
     source: Any = None  # the module itself, or its node in a pickle
 
 
+class Usage(NamedTuple):
+    """What a graph does with a weight."""
+
+    types: tuple[str, ...] = ()
+    axis: int | None = None  # of the inputs
+    output_axis: int = 0
+    groups: int = 1
+    layer: str = ""  # a second name, for globs
+    dense_because: str | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class StateDict:
     place: str  # where it lies in the checkpoint; what --key names
@@ -29,6 +40,7 @@ class StateDict:
     aliases: Mapping[str, str] = field(default_factory=dict)  # the model's key for an EMA tensor without one
     config: Mapping[str, Any] = field(default_factory=dict)
     prefix: str = ""  # tells its tensors from those of the checkpoint's other state dicts
+    usages: Mapping[str, Usage] | None = None  # if it comes with a graph
 
 
 @dataclass(frozen=True)
@@ -55,7 +67,7 @@ LayOut = Callable[[BinaryIO, int], Layout]  # takes the output and the room that
 @dataclass(frozen=True, eq=False)
 class WeightsFile:
     path: Path
-    format: Literal["safetensors", "torch"]
+    format: Literal["safetensors", "torch", "onnx"]
     state_dicts: tuple[StateDict, ...]
     loose: tuple[Tensor, ...]  # tensors in no state dict, such as optimizer moments
     has_extras: bool  # whether it holds anything beside one state dict
@@ -63,6 +75,8 @@ class WeightsFile:
     lay_out: LayOut
     revise: Callable[[Revision], tuple[LayOut, bool]]  # also says whether optimizer state was dropped
     cfg: tuple[int | str, ...] = ()  # of a `{cfg, state_dict}` checkpoint
+    is_packed: bool = False
+    data_files: tuple[Path, ...] = ()  # that hold an ONNX model's weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +101,23 @@ class Checkpoint:
         return self.files[0].cfg if self.files else ()
 
     @property
+    def is_onnx(self) -> bool:
+        return any(file.format == "onnx" for file in self.files)
+
+    @property
+    def is_packed(self) -> bool:
+        return any(file.is_packed for file in self.files)
+
+    @property
+    def folder(self) -> Path | None:
+        return self.path if self.path and self.path.is_dir() else None
+
+    @property
+    def paths(self) -> list[Path]:
+        """Of the files that hold weights."""
+        return [path for file in self.files for path in (file.path, *file.data_files)]
+
+    @property
     def tensor_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in {tensor for _, tensor in self.named_tensors()})
 
@@ -95,4 +126,4 @@ class Checkpoint:
         """Bytes of the weight files on disk, or of a live module's tensors."""
         if self.path is None:
             return self.tensor_bytes
-        return sum(file.path.stat().st_size for file in self.files)
+        return sum(path.stat().st_size for path in self.paths)

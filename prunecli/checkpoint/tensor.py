@@ -117,6 +117,24 @@ def byte_view(storage: Storage, start: int, stop: int) -> Tensor:
     return Tensor(storage, UINT8, (stop - start,), (1,), start)
 
 
+def read_flat(tensor: Tensor, start: int, stop: int) -> Array:
+    """A run of the elements in row-major order."""
+    if tensor.geometry.contiguous:
+        return _flat(tensor).read(((start, stop),))
+    row = prod(tensor.shape[1:])
+    rows = tensor.read(((start // row, -(-stop // row)), *tensor.whole[1:]))
+    return rows.reshape(-1)[start % row :][: stop - start]
+
+
+def write_flat(tensor: Tensor, start: int, bits: Array) -> None:
+    """The same, into a contiguous tensor."""
+    _flat(tensor).write(bits, ((start, start + bits.size),))
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor._replace(shape=(tensor.numel,), strides=(1,))
+
+
 def split(tensor: Tensor, box: Box, limit: int, steps: Sequence[int], axis: int = 0) -> Iterator[Box]:
     """Cut a box of a tensor in memory order into boxes that span about `limit` bytes.
 

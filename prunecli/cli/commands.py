@@ -63,7 +63,7 @@ def overview(
         "permute",
         bool,
         None,
-        "Reorder channels first, so that N:M keeps more. Needs the model.",
+        "Reorder channels first, so that N:M keeps more. Needs the model. Default: on with --calibration.",
         opposite="/--no-permute",
     ),
     flag("keep_removed", bool, None, "Write the removed values to OUTPUT.removed, for `restore`."),
@@ -88,7 +88,7 @@ def sparsify(checkpoint: Checkpoint = None, **flags: Any) -> int:
         "importance",
         str,
         "NAME",
-        "bn (default), l2 (default without BatchNorm), l1, ln, random, code, or with --calibration, reconstruction (default).",
+        "bn, l2, l1, ln, random, reconstruction or code. Default: reconstruction with --calibration, else bn or l2.",
     ),
     flag("scope", str, "global|layer", "One ranking (default), or the same share of every layer."),
     flag("round_to", int, "N", "Round widths to this multiple. Default: 8 from 32, 16 from 128."),
@@ -130,6 +130,13 @@ def finetune(checkpoint: Checkpoint = None, **flags: Any) -> int:
     flag("max_density", float, "SHARE", "Exit 1 if the eligible tensors are denser."),
     flag("baseline", str, "CHECKPOINT", "The checkpoint to compare with."),
     flag("max_drop", float, "POINTS", "Exit 1 if the score on --val falls further below the baseline's."),
+    flag("latency", bool, None, "Time the model, and the baseline in turns with it."),
+    flag("max_latency", float, "MS", "Exit 1 if the median run takes more milliseconds."),
+    flag("runtime", str, "NAME", "To time in: torch (default) or onnxruntime (default for .onnx)."),
+    flag("threads", int, "N", "To time with. Default: all cores."),
+    flag("html", str, "FILE", "Write a self-contained page with charts."),
+    flag("markdown", str, "FILE", "Write a summary for a pull request or a CI job."),
+    flag("force", bool, None, "Let a page replace a file that prunecli did not write."),
     *LAYERS + MODEL + DATA + COMMON,
 )
 def report(
@@ -140,6 +147,20 @@ def report(
 ) -> int:
     """Measure and check checkpoints."""
     return run_job("report", checkpoints or [None], flags)
+
+
+@app.command()
+@with_flags(
+    flag("pack", bool, None, "Store N:M weights as values and indices: 56% of the bytes at 16 bits."),
+    flag("apex_masks", bool, None, "Add the mask buffers that Apex ASP loads."),
+    *WRITING + MODEL + COMMON,
+)
+def export(checkpoint: Checkpoint = None, **flags: Any) -> int:
+    """Write a model for a runtime, convert it, or pack it.
+
+    The suffix of -o picks the format: .onnx, .pt2, .pt, .safetensors, or none for a folder.
+    """
+    return run_job("export", [checkpoint], flags)
 
 
 @app.command()

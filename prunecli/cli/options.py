@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 Command = Callable[..., int]
-CHECKPOINT_HELP = "A torch.save or safetensors file, a model folder, or hf://org/name."
+CHECKPOINT_HELP = "A torch.save, safetensors or ONNX file, a model folder, or hf://org/name."
 DATA_HELP = "An image folder, .npz, .safetensors, .txt, .jsonl, or file.py:function."
 _GLOB_HELP = "a glob on tensor or module names, or type:Linear. Repeatable."
 Checkpoint = Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=CHECKPOINT_HELP, show_default=False)]

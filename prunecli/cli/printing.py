@@ -4,8 +4,9 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import prunecli
@@ -20,12 +21,26 @@ def run_job(command: str, checkpoints: Sequence[str | None], flags: Mapping[str,
     keywords = {name: value for name, value in flags.items() if value is not None and name not in ("json", "verbose")}
     if command == "finetune" and os.environ.get("RANK", "0") != "0":  # under torchrun, the first process reports
         return _attempt(command, checkpoints[0], keywords, flags["verbose"]).exit_code
+    # One page covers all the checkpoints, and tells of those that could not be read too.
+    pages = [keywords.pop(name, None) for name in ("html", "markdown")]
+    if any(pages):
+        from prunecli.jobs.pages import check_pages, write_pages
+
+        keywords["pictures"] = True
+        inputs = [*checkpoints, *map(keywords.get, ("baseline", "config", "val"))]
+        if failure := _failure_of(partial(check_pages, pages, inputs, bool(flags["force"])), flags["verbose"]):
+            return _finish([failure], flags)
     reports: list[Report] = []
     for checkpoint in checkpoints:
         report = _attempt(command, checkpoint, keywords, flags["verbose"])
         if not flags["json"] and not report.error:
             _print_text(report, flags["quiet"], flags["verbose"], is_first=not reports)
         reports.append(report)
+    failure = _failure_of(partial(write_pages, reports, *pages), flags["verbose"]) if any(pages) else None
+    return max(_finish(reports, flags), failure.exit_code if failure else 0)
+
+
+def _finish(reports: Sequence["Report"], flags: Mapping[str, Any]) -> int:
     if flags["json"]:
         documents = [report.to_dict() for report in reports]
         several = {"schema": documents[0]["schema"], "reports": documents}
@@ -47,12 +62,24 @@ def _attempt(command: str, checkpoint: str | None, keywords: Mapping[str, Any], 
             report: Report = getattr(prunecli, command)(checkpoint, **keywords)
         return report
     except Exception as error:
-        if verbose:
-            import traceback
+        return _failed(command, checkpoint, error, verbose)
 
-            traceback.print_exc()
-        _print_error(message_of(error))
-        return prunecli.Report(command, checkpoint, error=message_of(error), error_code=exit_code_of(error))
+
+def _failure_of(step: Callable[[], None], verbose: bool) -> "Report | None":
+    try:
+        step()
+    except Exception as error:
+        return _failed("report", None, error, verbose)
+    return None
+
+
+def _failed(command: str, checkpoint: str | None, error: Exception, verbose: bool) -> "Report":
+    if verbose:
+        import traceback
+
+        traceback.print_exc()
+    _print_error(message_of(error))
+    return prunecli.Report(command, checkpoint, error=message_of(error), error_code=exit_code_of(error))
 
 
 def _print_text(report: "Report", quiet: bool, verbose: bool, is_first: bool) -> None:

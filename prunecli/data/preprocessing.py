@@ -9,9 +9,8 @@ from typing import Any
 
 from prunecli.errors import InputError
 from prunecli.models.model import Model
-from prunecli.models.reference import require_package
 from prunecli.spec import DataSpec
-from prunecli.usercode import blame
+from prunecli.usercode import blame, require_package
 
 _PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 

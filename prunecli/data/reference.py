@@ -14,9 +14,8 @@ from prunecli.data.text import read_text
 from prunecli.errors import InputError
 from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
-from prunecli.models.reference import require_package
 from prunecli.spec import DataSpec
-from prunecli.usercode import blame, is_code_reference, load_code
+from prunecli.usercode import blame, is_code_reference, load_code, require_package
 
 
 def open_data(reference: Any, model: Model, settings: DataSpec, resources: ExitStack, is_labelled: bool = True) -> Data:

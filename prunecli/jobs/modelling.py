@@ -42,12 +42,16 @@ def model_settings(from_spec: ModelSpec, flags: ModelFlags) -> ModelSpec:
     return override(from_spec, ref=reference, args={**inherited, **arguments}, **given)
 
 
-def model_of(checkpoint: Checkpoint, source: Source, settings: ModelSpec, streams: bool = False) -> "Model":
+def model_of(
+    checkpoint: Checkpoint, source: Source, settings: ModelSpec, streams: bool = False, copies_live: bool = False
+) -> "Model":
     from prunecli.models.loader import copy_of, open_model
 
     if isinstance(source, str | os.PathLike):
         # A module given as `model=` only describes the architecture; the checkpoint goes into a copy.
         return open_model(checkpoint, replace(settings, ref=copy_of(settings.ref)), streams=streams)
+    if copies_live:
+        return open_model(checkpoint, replace(settings, ref=copy_of(source), args={}))
     return open_model(checkpoint, settings, live=source)
 
 
@@ -56,6 +60,8 @@ def optional_model(
 ) -> "Model | None":
     """Building a model takes seconds, so a command that can do without builds one only when asked."""
     is_described = settings.ref is not None or settings.input_shape or settings.example_inputs is not None
+    if checkpoint.is_onnx and not is_needed:
+        return None
     if is_needed or is_described or (settings.trust_pickle and checkpoint.state_dicts[0].modules):
         return model_of(checkpoint, source, settings, streams)
     if settings.args:

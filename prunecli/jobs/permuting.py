@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -18,9 +18,10 @@ from prunecli.checkpoint.draft import Draft
 from prunecli.checkpoint.live import from_torch
 from prunecli.checkpoint.media import File, Storage
 from prunecli.checkpoint.revision import revised
-from prunecli.checkpoint.table import Checkpoint, Revision
+from prunecli.checkpoint.table import Revision
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.errors import InputError
+from prunecli.jobs.preparing import Prepared
 from prunecli.models.binding import first_names
 from prunecli.models.model import Model
 from prunecli.pattern import Structured, parse_structured
@@ -28,47 +29,46 @@ from prunecli.permutation.reordering import find_reordering
 from prunecli.recovery.calibration import Setting
 from prunecli.recovery.energy import input_amplitudes
 from prunecli.reporting import density
-from prunecli.reporting.report import GroupReport, Permutation
+from prunecli.reporting.report import Permutation
 from prunecli.sparsity import sweep
 from prunecli.sparsity.layer import Layer
 from prunecli.spec import SparsifySpec
 from prunecli.training.evaluation import placement, to_device
 
 
-@dataclass(frozen=True)
-class Permuted:
-    checkpoint: Checkpoint
-    model: Model  # bound to that checkpoint; its module still holds the input's weights
-    names: set[str]  # of the tensors that moved
-    groups: tuple[GroupReport, ...]
-    report: Permutation
-    notes: tuple[str, ...]
-
-
-def permuted_copy(
-    checkpoint: Checkpoint,
-    model: Model,
-    layers: Sequence[Layer],
+def permuted(
+    prepared: Prepared,
     setting: Setting | None,
     settings: SparsifySpec,
     destination: Destination | None,
     resources: ExitStack,
     quiet: bool,
-) -> Permuted:
+) -> Prepared:
+    """The caller plans the layers anew."""
+    checkpoint, model, layers = prepared.checkpoint, prepared.model, prepared.layers
+    assert model is not None
     plain = sweep.prune(layers, Draft({}), {}, None, quiet)
-    patterns, fixed = _constraints(model, layers, plain, spares_excluded=not settings.permute)
+    patterns, fixed = _constraints(model, layers, plain, is_cautious=not settings.permute)
     if not patterns and settings.permute:
         raise InputError(
             "--permute helps 1-D N:M patterns such as 2:4, and no layer gets one. Drop it, or change --pattern."
         )
+    if not patterns:
+        return prepared
     if setting and not model.can_run:
         args, kwargs = to_device(setting.samples.held[0].values, *placement(model.module))
         model = replace(model, examples=kwargs or args)
-    graph = find_groups(trace(model), model, only_reorders=True)
+    try:
+        graph = find_groups(trace(model), model, only_reorders=True)
+    except InputError as error:
+        if settings.permute:
+            raise
+        return replace(prepared, notes=(f"No channels were permuted. {str(error).partition(chr(10))[0]}",))
     amplitudes = input_amplitudes(model, setting.survey.runner, setting.samples) if setting else {}
     found = find_reordering(model, graph, patterns, amplitudes, fixed, settings.effort, settings.seed or 0, quiet)
 
-    indices, new, notes = indices_for(graph, found.choice), {}, ()
+    indices, new = indices_for(graph, found.choice), dict[Tensor, Tensor]()
+    notes: tuple[str, ...] = ()
     keep = _spooler(destination, resources) if model.on_disk else from_torch
     for copy in model.copies:
         new = reindexed_copy(model, graph, copy, indices, {}, {}, keep) | new
@@ -83,23 +83,30 @@ def permuted_copy(
     groups = describe_groups(model, graph, found.choice, found.left_alone, found.gains)
     retained = density.coverage([pair for pair in zip(layers, plain, strict=True) if pair[0].pattern]).retained
     report = Permutation(len(groups), len(found.choice), retained, round(found.seconds, 3))
-    return Permuted(checkpoint, model, names, groups, report, notes)
+    return Prepared(checkpoint, model, layers, frozenset(names), groups=groups, permutation=report, notes=notes)
 
 
 def _constraints(
-    model: Model, layers: Sequence[Layer], outcomes: Sequence[sweep.Outcome], spares_excluded: bool
+    model: Model, layers: Sequence[Layer], outcomes: Sequence[sweep.Outcome], is_cautious: bool
 ) -> tuple[Mapping[Axis, Structured], Mapping[Axis, str]]:
-    """The axes that get a 1-D N:M mask, and those that must keep their order."""
-    binding, patterns, fixed = model.copies[0], {}, {}
+    """The axes that get a 1-D N:M mask, and those that must keep their order.
+
+    Unless the user asked for it, nothing moves that was to be left alone, or whose zeros may be known by place.
+    """
+    binding, patterns, fixed = model.copies[0], {}, dict[Axis, str]()
     names = {binding.name(key): key for key in first_names(model.module) if key in binding.keys}
     for layer, outcome in zip(layers, outcomes, strict=True):
         name, kind, pattern = names.get(layer.weight.name), layer.kind, layer.pattern
         if name is None:
             continue
-        if isinstance(pattern, Structured) and not pattern.two_way and kind.axis is not None:
+        is_sparse = outcome.tally is not None and outcome.tally.nonzero_before < 0.95 * layer.weight.values.numel
+        if is_cautious and (layer.is_excluded or is_sparse):
+            reason = (
+                f"a layer that is {'sparse already' if is_sparse else 'excluded'} has them; --permute overrides this"
+            )
+            fixed |= {Axis(name, dim): reason for dim in range(len(layer.weight.values.shape))}
+        elif isinstance(pattern, Structured) and not pattern.two_way and kind.axis is not None:
             patterns[Axis(name, kind.axis)] = pattern
-        elif layer.is_excluded and spares_excluded:
-            fixed |= {Axis(name, dim): "an excluded layer has them" for dim in range(len(layer.weight.values.shape))}
         elif not pattern and kind.axis is not None:
             held = parse_structured(outcome.survey.pattern(layer.weight.values.numel) or "")
             dims = () if held is None else (kind.axis, kind.output_axis)[: 1 + held.two_way]

@@ -2,88 +2,56 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from prunecli.checkpoint.destination import Destination
 from prunecli.checkpoint.draft import Draft
-from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.jobs.calibrating import origin_of
+from prunecli.jobs.preparing import Prepared
+from prunecli.models.saving import shared_with_copies
 from prunecli.pattern import Custom
-from prunecli.reporting.report import Calibration
+from prunecli.recovery.brief import brief_for
+from prunecli.recovery.calibration import Setting, calibrate, estimate
 from prunecli.sparsity import sweep
 from prunecli.sparsity.layer import Layer
 from prunecli.spec import SparsifySpec
 
-if TYPE_CHECKING:
-    from prunecli.models.model import Model
-    from prunecli.recovery.calibration import Setting
 
-
-@dataclass(frozen=True)
-class Repaired:
-    layers: Sequence[Layer]  # reading the new values
-    dense: Sequence[sweep.Outcome] = ()  # of pruning the input as it was
-    replaced: Mapping[str, Tensor] = field(default_factory=dict)  # by name, the old values of those that have new
-    report: Calibration | None = None
-    notes: tuple[str, ...] = ()
-
-    def against_dense(self, outcomes: Sequence[sweep.Outcome]) -> Sequence[sweep.Outcome]:
-        """What the pass saw as "before" was repaired already."""
-        return [
-            new._replace(
-                tally=new.tally._replace(
-                    nonzero_before=old.tally.nonzero_before, magnitude_before=old.tally.magnitude_before
-                )
-            )
-            if new.tally and old.tally
-            else new
-            for new, old in zip(outcomes, self.dense or outcomes, strict=True)
-        ]
-
-
-def repair_sparse(
-    checkpoint: Checkpoint,
-    model: "Model",
-    layers: Sequence[Layer],
-    setting: "Setting",
+def repaired(
+    prepared: Prepared,
+    setting: Setting,
     settings: SparsifySpec,
     destination: Destination | None,
     dry_run: bool,
     resources: ExitStack,
-) -> Repaired:
-    from prunecli.models.saving import shared_with_copies
-    from prunecli.recovery.brief import brief_for
-    from prunecli.recovery.calibration import calibrate, estimate
-
+) -> Prepared:
+    checkpoint, model, layers = prepared.checkpoint, prepared.model, prepared.layers
+    assert model is not None
     # This also finds any NaN before the long work starts.
-    dense = sweep.prune(layers, Draft({}), {}, None, setting.quiet)
-    densities = {
-        n.weight.name: o.survey.nonzero / n.weight.values.numel for n, o in zip(layers, dense, strict=True) if o.tally
-    }
+    plain = sweep.prune(layers, Draft({}), {}, None, setting.quiet)
+    pruned = [(layer.weight, outcome.survey) for layer, outcome in zip(layers, plain, strict=True) if outcome.tally]
+    densities = {weight.name: survey.nonzero / weight.values.numel for weight, survey in pruned}
     brief = brief_for(model, layers, densities, refits_all=False)
     brief = replace(brief, importance=settings.importance or brief.importance, seed=settings.seed or 0)
     if brief.importance == "wanda":
         brief = replace(brief, biases=frozenset())
     if dry_run:
-        return Repaired(layers, report=estimate(model, brief, setting))
+        return replace(prepared, calibration=estimate(model, brief, setting))
 
     output = destination.path if destination and checkpoint.path else None
-    changes, report = calibrate(
-        model, brief, setting, output, origin_of(checkpoint, settings.permute, settings.exclude), resources
-    )
+    origin = origin_of(checkpoint, settings.remask, [group.kept for group in prepared.groups])
+    changes, report = calibrate(model, brief, setting, output, origin, resources)
     chosen = {state_dict.place for state_dict in checkpoint.state_dicts}
     copies = [copy for copy in model.following_copies if copy.state_dict.place in chosen]
-    new = shared_with_copies(model, changes, copies)
-    notes = []
+    new, notes = shared_with_copies(model, changes, copies), prepared.notes
     if copies and not model.folder:
-        notes.append(f"{copies[0].label} now holds the repaired weights too. --key picks one copy to repair alone.")
-    masks = {
-        w.companion_name(role) for w in (layer.weight for layer in layers) if w.values in new for role in w.companions
-    }
+        notes += (f"{copies[0].label} now holds the repaired weights too. --key picks one copy to repair alone.",)
+    masks = {weight.companion_name(role) for weight, _ in pruned if weight.values in new for role in weight.companions}
     replaced = {name: tensor for name, tensor in checkpoint.named_tensors() if tensor in new or name in masks}
-    return Repaired(_reading(layers, new), dense, replaced, report, tuple(notes))
+    return replace(
+        prepared, layers=_reading(layers, new), replaced=replaced, unrepaired=plain, calibration=report, notes=notes
+    )
 
 
 def _reading(layers: Sequence[Layer], new: Mapping[Tensor, Tensor]) -> list[Layer]:

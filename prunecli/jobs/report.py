@@ -1,6 +1,6 @@
 """`report`: measure checkpoints, and check them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
@@ -9,12 +9,15 @@ from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
 from prunecli.jobs.common import choose_source, find_spec
+from prunecli.jobs.latency import measure_latency
 from prunecli.jobs.modelling import borrowed_settings, model_of, open_counterpart, optional_model, with_model
-from prunecli.jobs.validation import Flags, compare, settings_from
+from prunecli.jobs.pages import check_pages, write_pages
+from prunecli.jobs.validation import Flags, compare, scorable, settings_from
 from prunecli.pattern import MAX_GROUP, Structured, parse_structured, require_structured
 from prunecli.reporting import density
-from prunecli.reporting.checks import check_density, check_drop, check_pattern
-from prunecli.reporting.report import Report
+from prunecli.reporting.checks import check_density, check_drop, check_latency, check_pattern
+from prunecli.reporting.pictures import pictures_of
+from prunecli.reporting.report import Check, Report
 from prunecli.sparsity import sweep
 from prunecli.sparsity.plan import plan, require_coverage
 from prunecli.sparsity.survey import USUAL_GROUPS
@@ -31,6 +34,14 @@ def report(
     max_density: float | None = None,
     baseline: "Source | None" = None,
     max_drop: float | None = None,
+    latency: bool | None = None,
+    max_latency: float | None = None,
+    runtime: str | None = None,
+    threads: int | None = None,
+    html: PathLike | None = None,
+    markdown: PathLike | None = None,
+    pictures: bool = False,
+    force: bool = False,
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
     key: str | None = None,
@@ -40,7 +51,10 @@ def report(
     quiet: bool = False,
     **flags: Unpack[Flags],
 ) -> Report:
-    """Measure a checkpoint or a live module. A failed check raises nothing: see `Report.passed`."""
+    """Measure a checkpoint or a live module. A failed check raises nothing: see `Report.passed`.
+
+    `pictures` gathers what an HTML page shows, for one that is written later.
+    """
     spec, spec_name = find_spec(config, no_config, quiet)
     # What the spec leaves out of pruning is left out of the checks too.
     chosen_for_pruning = replace(spec.sparsify, checkpoint=None, key=None)
@@ -51,6 +65,10 @@ def report(
         max_density=max_density,
         baseline=baseline,
         max_drop=max_drop,
+        latency=latency,
+        max_latency=max_latency,
+        runtime=runtime,
+        threads=threads,
         include=include,
         exclude=exclude,
         key=key,
@@ -60,6 +78,11 @@ def report(
     source = choose_source(checkpoint, settings, "report")
     if settings.max_drop is not None and (settings.baseline is None or data_settings.val is None):
         raise InputError("--max-drop compares scores. Add --baseline with the dense checkpoint, and --val.")
+
+    is_timed = settings.latency or settings.max_latency is not None
+    if (runtime or threads) and not is_timed:
+        raise InputError("--runtime and --threads say how to time the model. Add --latency.")
+    check_pages([html, markdown], [source, settings.baseline, spec_name, data_settings.val], force)
 
     def measure(opened: Checkpoint, model: "Model | None", settings: ReportSpec) -> Report:
         opened, macs = with_model(opened, model)
@@ -74,16 +97,43 @@ def report(
 
     with ExitStack() as resources:
         opened = open_checkpoint(source, settings.key, resources, quiet)
-        model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)
-        if settings.baseline is None:
-            return measure(opened, model, settings)
-        other = open_counterpart(settings.baseline, settings.key, resources)
-        other_model = model and model_of(other, settings.baseline, borrowed_settings(other, model_settings, model))
-        result, dense = measure(opened, model, settings), measure(other, other_model, ReportSpec())
-    result = replace(result, before=dense.totals, metrics_before=dense.metrics)
-    if settings.max_drop is None or result.metrics is None or dense.metrics is None:
-        return result
-    return replace(result, checks=(*result.checks, check_drop(result.metrics, dense.metrics, settings.max_drop)))
+        if settings.max_drop is None:
+            data_settings = scorable(opened, data_settings, flags)
+        needs_model = data_settings.val is not None or (is_timed and not opened.is_onnx)
+        subjects = [(opened, model := optional_model(opened, source, model_settings, needs_model))]
+        if settings.baseline is not None:
+            other, other_model = open_counterpart(settings.baseline, settings.key, resources), None
+            if (model or is_timed) and (data_settings.val is not None or not other.is_onnx):
+                borrowed = borrowed_settings(other, model_settings, model) if model else model_settings
+                other_model = model_of(other, settings.baseline, borrowed)
+            subjects.append((other, other_model))
+        result, baseline_pair = measure(*subjects[0], settings), None
+        if settings.baseline is not None:
+            dense = measure(*subjects[1], ReportSpec())
+            result, baseline_pair = replace(result, before=dense.totals, metrics_before=dense.metrics), (other, dense)
+        if is_timed:
+            timed = measure_latency(subjects, settings, model_settings, data_settings.batch_size)
+            result = replace(result, latency=timed, notes=(*result.notes, *_speed_notes(result)))
+        if pictures or html or markdown:
+            result = replace(result, pictures=pictures_of(opened, result, baseline_pair))
+    result = replace(result, checks=(*result.checks, *_gates(result, settings)))
+    write_pages([result], html, markdown)
+    return result
+
+
+def _gates(result: Report, settings: ReportSpec) -> Iterator[Check]:
+    if settings.max_drop is not None and result.metrics and result.metrics_before:
+        yield check_drop(result.metrics, result.metrics_before, settings.max_drop)
+    if settings.max_latency is not None and result.latency:
+        yield check_latency(result.latency, settings.max_latency)
+
+
+def _speed_notes(result: Report) -> Iterator[str]:
+    if any(row.pattern for row in result.tensors):
+        yield (
+            "Zeros make nothing faster here: these kernels multiply them like any weight. 2:4 needs an NVIDIA GPU from "
+            "Ampere on, with TensorRT or `prunecli.load(accelerate=True)`, and large layers. `slim` helps anywhere."
+        )
 
 
 def describe(checkpoint: Checkpoint, settings: ReportSpec, quiet: bool) -> Report:

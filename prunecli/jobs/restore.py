@@ -17,7 +17,7 @@ from prunecli.jobs import output as outputs
 from prunecli.jobs.common import choose_source, find_spec, protect_inputs
 from prunecli.jobs.modelling import optional_model
 from prunecli.jobs.report import describe
-from prunecli.jobs.validation import Flags, compare, settings_from
+from prunecli.jobs.validation import Flags, compare, scorable, settings_from
 from prunecli.progress import progress
 from prunecli.reporting.report import Report
 from prunecli.sparsity.removed import Edit, restoring_edits
@@ -51,6 +51,7 @@ def restore(
         if opened.path or settings.output:
             destination = choose_destination(opened, settings.output, "restored", force or dry_run)
         protect_inputs(destination, settings.removed, data_settings.val, spec_name)
+        data_settings = scorable(opened, data_settings, flags)
         edits = restoring_edits(opened, Path(settings.removed) if settings.removed else None, resources)
         before = describe(opened, ReportSpec(), quiet)
         model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)
@@ -108,7 +109,7 @@ def _copy_with(
         _write(checkpoint, edits, draft, quiet)
         return replace(checkpoint, state_dicts=(replace(state_dict, tensors={**state_dict.tensors, **draft.targets}),))
     scratch = staging(beside.path) if beside else tempfile.TemporaryDirectory()
-    path = Path(resources.enter_context(scratch)) / "dense"  # type: ignore[arg-type]
+    path = Path(resources.enter_context(scratch)) / f"dense{checkpoint.path.suffix}"  # type: ignore[arg-type]
     draft = start_draft(checkpoint, path, "same", _unmasked(checkpoint), resources)
     _write(checkpoint, edits, draft, quiet)
     draft.finish(_unmasked(checkpoint))

@@ -1,6 +1,6 @@
 """`slim`: remove channels, and write the smaller model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Unpack
@@ -24,6 +24,7 @@ from prunecli.jobs.report import describe
 from prunecli.jobs.validation import Flags, compare, settings_from
 from prunecli.models.model import Model
 from prunecli.pattern import parse_structured
+from prunecli.reporting.pictures import baseline_figures
 from prunecli.reporting.report import Report
 from prunecli.spec import SLIM_TARGETS, PathLike, ReportSpec, Section, SlimSpec, inherit, override
 
@@ -103,13 +104,16 @@ def slim(
         notes = summary.notes_on(
             graph, cut, ranking, settings.keep, was_default=ranked_by == ranking != settings.importance
         )
+        assert before is not None
+        origin = baseline_figures(opened, replace(dense, totals=replace(before, macs=graph.trace.macs)))
+        origin["threshold"] = report.threshold if ranked_by == "bn" else None
         result = rewrite(opened, model, graph, cut, changes, repaired)
         after = describe(result.checkpoint, ReportSpec(), quiet)
-        assert before and after.totals
+        assert after.totals
         size = before.bytes - opened.tensor_bytes + result.checkpoint.tensor_bytes
         notes = (*result.notes, *notes, *_pattern_notes(dense, result))
         if destination and not dry_run:
-            manifest = _manifest(opened, model, result, settings)
+            manifest = _manifest(opened, model, result, settings, origin)
             size, written_notes = outputs.write(result.checkpoint, destination, manifest, resources, quiet)
             notes = (*written_notes, *_loading_notes(opened, bool(changes) or not cut.choice), *notes)
         metrics, scoring_notes = (
@@ -137,7 +141,9 @@ def slim(
     )
 
 
-def _manifest(checkpoint: Checkpoint, model: Model, result: Rewritten, settings: SlimSpec) -> Manifest:
+def _manifest(
+    checkpoint: Checkpoint, model: Model, result: Rewritten, settings: SlimSpec, origin: Mapping[str, Any]
+) -> Manifest:
     earlier = checkpoint.manifest or Manifest()
     shared = ("keep", "macs", "params", "scope", "round_to", "seed", "include", "exclude", "layers")
     return Manifest(
@@ -146,6 +152,7 @@ def _manifest(checkpoint: Checkpoint, model: Model, result: Rewritten, settings:
         model=model.record,
         slimmed={**earlier.slimmed, **result.shapes},
         groups={**earlier.groups, **result.groups},
+        origin=origin,
     )
 
 
@@ -160,6 +167,6 @@ def _pattern_notes(dense: Report, result: Rewritten) -> tuple[str, ...]:
 
 
 def _loading_notes(checkpoint: Checkpoint, config_fits: bool) -> tuple[str, ...]:
-    if checkpoint.path and checkpoint.path.is_dir() and not config_fits:
+    if checkpoint.folder and not config_fits:
         return ("config.json cannot describe the new widths, so load the output with `prunecli.load`.",)
     return ()

@@ -5,26 +5,22 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Unpack
 
-from prunecli.checkpoint.destination import Destination, check_replaceable, choose_destination, publish
-from prunecli.checkpoint.draft import memory_draft
-from prunecli.checkpoint.manifest import Manifest, Pruned
+from prunecli.checkpoint.destination import Destination, check_replaceable, choose_destination
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
-from prunecli.jobs import output as outputs
+from prunecli.jobs import masking
 from prunecli.jobs.calibrating import prepare, require_calibration
 from prunecli.jobs.common import choose_source, find_spec, protect_inputs, recovery_advice
 from prunecli.jobs.modelling import optional_model, with_model
-from prunecli.jobs.repairing import Repaired, repair_sparse
+from prunecli.jobs.preparing import Prepared
 from prunecli.jobs.restore import restored_copy
-from prunecli.jobs.validation import Flags, compare, settings_from
+from prunecli.jobs.validation import Flags, compare, scorable, settings_from
 from prunecli.pattern import MaskFunction, Pattern, Unstructured, parse_pattern
 from prunecli.reporting import density as densities
 from prunecli.reporting.report import Report
-from prunecli.sparsity import sweep
-from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.plan import plan, require_coverage
-from prunecli.sparsity.removed import lay_out_removed, removed_path
+from prunecli.sparsity.removed import removed_path
 from prunecli.spec import PathLike, Section, SparsifySpec, inherit, override
 from prunecli.spec_values import as_share
 
@@ -87,84 +83,55 @@ def sparsify(
         opened = open_checkpoint(source, settings.key, resources, quiet)
         destination = _destination(opened, settings, force or dry_run)
         protect_inputs(destination, data_settings.val, data_settings.calibration, spec_name)
+        data_settings = scorable(opened, data_settings, flags)
         if settings.remask:
             opened = restored_copy(opened, settings.key, None if dry_run else destination, resources, quiet)
-        calibrates = data_settings.calibration is not None
-        model = optional_model(
-            opened,
-            source,
-            model_settings,
-            bool(calibrates or settings.permute or data_settings.val is not None),
-            bool(calibrates or settings.permute),
-        )
+        streams = data_settings.calibration is not None or bool(settings.permute)
+        model = optional_model(opened, source, model_settings, streams or data_settings.val is not None, streams)
         opened, macs = with_model(opened, model)
-        layers = plan(opened, settings, default_pattern, patterns)
-        require_coverage(layers, opened.source)
+        prepared = Prepared(opened, model, plan(opened, settings, default_pattern, patterns))
+        require_coverage(prepared.layers, opened.source)
 
         setting = prepare(model, model_settings, data_settings, settings, resources, quiet)
         comparison = compare(model, data_settings, resources, quiet)
-        permuted = None
-        if model and settings.permute:
-            from prunecli.jobs.permuting import permuted_copy
+        scratch = None if dry_run else destination
+        if _permutes(settings, setting is not None and setting.samples.count > 1):
+            from prunecli.jobs.permuting import permuted
 
-            permuted = permuted_copy(
-                opened, model, layers, setting, settings, None if dry_run else destination, resources, quiet
-            )
-            opened, model = permuted.checkpoint, permuted.model
-            layers = plan(opened, settings, default_pattern, patterns)
-        repaired = Repaired(layers)
-        if model and setting:
-            repaired = repair_sparse(opened, model, layers, setting, settings, destination, dry_run, resources)
-        layers = repaired.layers
-        changing, records = (
-            _changing(opened, layers, settings) | repaired.replaced.keys() | (permuted.names if permuted else set()),
-            {},
-        )
-        # A dry run keeps no weights, unless they are to be scored.
-        draft = memory_draft({n: t for n, t in opened.named_tensors() if dry_run and comparison and n in changing})
-        if not dry_run:
-            roomiest = _manifest(opened, settings, layers, None)
-            result = outputs.begin(opened, destination, changing, roomiest, resources)
-            draft = result.draft
-            if settings.keep_removed and destination and result.stage:
-                handle = resources.enter_context((result.stage / "removed").open("x+b", buffering=0))
-                records = lay_out_removed(layers, handle, destination.form != "same", repaired.replaced)
-        random_seed = (settings.seed or 0) if settings.importance == "random" else None
-        outcomes = sweep.prune(layers, draft, records, random_seed, quiet)
-        outcomes = repaired.against_dense(outcomes)
-        manifest = _manifest(opened, settings, layers, outcomes)
+            prepared = permuted(prepared, setting, settings, scratch, resources, quiet)
+            prepared = replace(prepared, layers=plan(prepared.checkpoint, settings, default_pattern, patterns))
+        if setting:
+            from prunecli.jobs.repairing import repaired
 
-        size_before = size = opened.size
-        notes = [*densities.unread_notes(opened), *(permuted.notes if permuted else ()), *repaired.notes, *draft.notes]
-        if not dry_run:
-            if settings.keep_removed and destination and result.stage:
-                publish(result.stage / "removed", removed_path(destination.path), force)
-                notes.append(f"The removed values are in {removed_path(destination.path)}, for `prunecli restore`.")
-            size = outputs.commit(result, source, destination, manifest, resources) or size
-        metrics, scoring_notes = (
-            comparison.after_writing(draft.targets) if comparison and not (dry_run and setting) else (None, ())
-        )
+            prepared = repaired(prepared, setting, settings, scratch, dry_run, resources)
 
-    measured = list(zip(layers, outcomes, strict=True))
-    before, after = densities.totals(measured, size_before, before=True), densities.totals(measured, size)
-    changed = any(outcome.tally and outcome.tally.nonzero < outcome.tally.nonzero_before for outcome in outcomes)
-    advice = recovery_advice(opened, destination, manifest.model, repaired.report)
+        size_before, is_scored = opened.size, not (dry_run and setting)  # a dry run repairs nothing
+        if dry_run:
+            masked = masking.rehearse(prepared, settings, bool(comparison and is_scored), quiet)
+        else:
+            masked = masking.write(prepared, settings, source, destination, resources, quiet)
+        metrics, scoring_notes = comparison.after_writing(masked.targets) if comparison and is_scored else (None, ())
+
+    measured = list(zip(prepared.layers, masked.outcomes, strict=True))
+    changed = any(tally and tally.nonzero < tally.nonzero_before for *_, tally in masked.outcomes)
+    advice = recovery_advice(opened, destination, masked.manifest.model, prepared.calibration)
+    notes = (*densities.unread_notes(opened), *prepared.notes, *masked.notes, *scoring_notes)
     return Report(
         "sparsify",
         opened.source,
         str(destination.path) if destination else None,
         spec_name,
         dry_run,
-        totals=replace(after, macs=macs),
-        before=replace(before, macs=macs),
+        totals=replace(densities.totals(measured, masked.size or size_before), macs=macs),
+        before=replace(densities.totals(measured, size_before, before=True), macs=macs),
         coverage=densities.coverage([pair for pair in measured if pair[0].pattern]),
-        tensors=densities.tensor_reports(measured, manifest),
-        groups=permuted.groups if permuted else (),
-        permutation=permuted.report if permuted else None,
-        calibration=repaired.report,
+        tensors=densities.tensor_reports(measured, masked.manifest),
+        groups=prepared.groups,
+        permutation=prepared.permutation,
+        calibration=prepared.calibration,
         metrics=metrics,
         metrics_before=comparison.before if comparison else None,
-        notes=(*notes, *scoring_notes, advice if changed else "The weights already held the pattern; none changed."),
+        notes=(*notes, advice if changed else "The weights already held the pattern; none changed."),
     )
 
 
@@ -183,6 +150,12 @@ def _patterns(settings: SparsifySpec) -> tuple[Pattern, dict[str, Pattern]]:
     return default, patterns
 
 
+def _permutes(settings: SparsifySpec, calibrates: bool) -> bool:
+    """By default, wherever the calibration is free to choose both masks and weights, and has the time."""
+    is_free = calibrates and settings.importance in (None, "reconstruction") and settings.effort != "fast"
+    return is_free if settings.permute is None else settings.permute
+
+
 def _destination(checkpoint: Checkpoint, settings: SparsifySpec, force: bool) -> Destination | None:
     if checkpoint.path is None and settings.output is None:
         if settings.keep_removed:
@@ -192,32 +165,3 @@ def _destination(checkpoint: Checkpoint, settings: SparsifySpec, force: bool) ->
     if settings.keep_removed:
         check_replaceable(removed_path(destination.path), checkpoint, force)
     return destination
-
-
-def _changing(checkpoint: Checkpoint, layers: Sequence[Layer], settings: SparsifySpec) -> set[str]:
-    weights = [layer.weight for layer in layers if layer.pattern or settings.remask]
-    return {name for weight in weights for name in (weight.name, *map(weight.companion_name, weight.companions))}
-
-
-def _manifest(
-    checkpoint: Checkpoint, settings: SparsifySpec, layers: Sequence[Layer], outcomes: Sequence[sweep.Outcome] | None
-) -> Manifest:
-    """Without outcomes, every figure is as long as it can get: safetensors needs the room in advance."""
-    earlier = checkpoint.manifest.tensors if checkpoint.manifest else {}
-    tensors = dict(earlier)
-    for index, layer in enumerate(layers):
-        if layer.pattern is None or layer.kind.axis is None:
-            continue
-        name, nonzero, retained = layer.weight.name, layer.weight.values.numel, 0.123456
-        if outcomes and (tally := outcomes[index].tally):
-            nonzero, retained = tally.nonzero, densities.share(tally.magnitude, tally.magnitude_before)
-            if name in earlier and earlier[name].nonzero == tally.nonzero_before:
-                retained *= earlier[name].retained
-        tensors[name] = Pruned(layer.pattern.name, layer.kind.axis, nonzero, round(min(retained, 1.0), 6))
-    # Paths and code stay out: the manifest goes wherever the checkpoint does.
-    shared = "density scope importance seed include exclude parameters axes input_multiple output_multiple".split()
-    spec = {name: getattr(settings, name) for name in shared if getattr(settings, name)}
-    manifest = checkpoint.manifest or Manifest()
-    return replace(
-        manifest, tensors=tensors, removed_kept=settings.keep_removed, spec={**manifest.spec, "sparsify": spec}
-    )

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
+from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.errors import PruneError, message_of
 from prunecli.jobs.modelling import ModelFlags, model_settings
@@ -34,6 +35,11 @@ def settings_from(spec: Spec, flags: Flags) -> tuple[ModelSpec, DataSpec]:
     given: dict[str, Any] = dict(flags)
     data = {key: given.pop(key, None) for key in Flags.__annotations__.keys() - ModelFlags.__annotations__.keys()}
     return model_settings(spec.model, cast(ModelFlags, given)), override(spec.data, **data)
+
+
+def scorable(checkpoint: Checkpoint, settings: DataSpec, flags: Flags) -> DataSpec:
+    """The spec's validation data is for the PyTorch model, and must not stand in the way of its ONNX file."""
+    return replace(settings, val=None) if checkpoint.is_onnx and flags.get("val") is None else settings
 
 
 def make_evaluator(

@@ -79,10 +79,10 @@ def bind(module: nn.Module, checkpoint: Checkpoint, by_order: bool = False) -> l
     tensors = tensors_of(module)
     if not tensors:
         raise InputError(f"{type(module).__name__} has no weights. Check the model.")
-    is_folder = checkpoint.path is not None and checkpoint.path.is_dir()
+    is_folder = checkpoint.folder is not None
     bindings = []
     for state_dict in (*checkpoint.state_dicts, *checkpoint.unchosen):
-        if is_folder and huggingface.is_hugging_face(module):
+        if checkpoint.path and (is_folder or state_dict.config) and huggingface.is_hugging_face(module):
             bindings.append(_bind_converted(module, tensors, state_dict))
             continue
         found = list(_bind_by_name(tensors, state_dict))

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from prunecli.checkpoint.live import to_torch
+from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError, some_of
-from prunecli.models.reference import require_package
-from prunecli.usercode import blame
+from prunecli.usercode import blame, require_package
 
 _WIDTH_KEYS = (
     "intermediate_size",
@@ -48,14 +49,21 @@ def load_tokenizer(source: str | Path | None) -> Any:
         return transformers.AutoTokenizer.from_pretrained(str(source).removeprefix("hf://"), trust_remote_code=False)
 
 
-def from_folder(folder: Path, config: Mapping[str, Any], dtype: torch.dtype, arguments: Mapping[str, Any]) -> nn.Module:
+def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype, arguments: Mapping[str, Any]) -> nn.Module:
     """Tensors whose shapes differ from the config's are left for the caller to load."""
     transformers = require_package("transformers", "text")
+    folder, config = checkpoint.path, checkpoint.state_dicts[0].config
     if config.get("quantization_config") or _names_hub_code(config):
         raise InputError(f"{folder} is quantized or asks for code from the Hub. Use the plain model.")
     with blame(f"Loading {folder} with transformers"), _quiet(transformers):
-        module, loading = (_named_class(transformers, config) or transformers.AutoModel).from_pretrained(
-            folder,
+        loader, source = _named_class(transformers, config) or transformers.AutoModel, folder
+        if checkpoint.is_packed or not checkpoint.folder:  # which transformers cannot read itself
+            settings = _settings(transformers, {**config, **arguments})
+            weights = {key: to_torch(tensor) for key, tensor in checkpoint.state_dicts[0].tensors.items()}
+            loader, source = _named_class(transformers, config) or transformers.MODEL_MAPPING[type(settings)], None
+            arguments = {"config": settings, "state_dict": weights}
+        module, loading = loader.from_pretrained(
+            source,
             dtype=dtype,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
@@ -70,25 +78,29 @@ def from_folder(folder: Path, config: Mapping[str, Any], dtype: torch.dtype, arg
     return module
 
 
-def without_weights(folder: Path, config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module | None:
+def without_weights(config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module | None:
     """A causal language model whose parameters take no memory, or None for any other model."""
     transformers = require_package("transformers", "text")
     named = _named_class(transformers, config)
     if named is None or not _is_causal_class(named) or config.get("quantization_config") or _names_hub_code(config):
         return None
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     # Building all of it on the meta device would lose the buffers that it computes and never saves.
-    with blame(f"Building {folder} with transformers"), _quiet(transformers):
-        settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with blame("Building the model with transformers"), _quiet(transformers):
+        settings = _settings(transformers, config)
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):
             module: nn.Module = named._from_config(settings, dtype=dtype)
     for parameter in module.parameters():
         zeros = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
-        torch.utils.swap_tensors(parameter, nn.Parameter(zeros, parameter.requires_grad))  # type: ignore[no-untyped-call]
+        torch.utils.swap_tensors(parameter, nn.Parameter(zeros, parameter.requires_grad))
     return module
+
+
+def _settings(transformers: Any, config: Mapping[str, Any]) -> Any:
+    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
 
 
 def _named_class(transformers: Any, config: Mapping[str, Any]) -> Any:

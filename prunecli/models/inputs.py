@@ -26,6 +26,15 @@ class Inputs:
     def run(self, module: nn.Module) -> Any:
         return module(*self.args, **self.kwargs)
 
+    def with_batch(self, batch: int) -> "Inputs":
+        """Its samples over again, or only the first few."""
+        size = next(tensors_in(self.values)).shape[:1]
+
+        def resized(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor[torch.arange(batch) % len(tensor)] if size and tensor.shape[:1] == size else tensor
+
+        return Inputs(*map_tensors(self.values, resized))
+
     def copy_to(self, device: torch.device) -> "Inputs":
         """Fresh tensors, since a model may change its input in place."""
         return Inputs(*map_tensors(self.values, lambda tensor: tensor.detach().to(device, copy=True)))
@@ -70,9 +79,9 @@ def as_inputs(examples: Any) -> Inputs:
     return Inputs(examples if isinstance(examples, tuple) else (examples,))
 
 
-def random_inputs(module: nn.Module, shapes: Sequence[Shape]) -> Inputs:
+def random_inputs(module: nn.Module, shapes: Sequence[Shape], seed: int) -> Inputs:
     """Token ids where the model starts with an embedding, noise otherwise."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     weight = next((p for p in module.parameters() if p.is_floating_point()), torch.empty(0))
     first_layer = _first_layer(module)
 

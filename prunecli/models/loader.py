@@ -35,6 +35,11 @@ def open_model(
 
     With `streams`, a language model's blocks stay on disk: see `streaming`.
     """
+    if checkpoint.is_onnx:
+        raise InputError(
+            f"{checkpoint.source} is an ONNX model, which prunecli can mask, measure and time but not rebuild. "
+            "Run this on the PyTorch checkpoint, then `prunecli export` it."
+        )
     manifest = checkpoint.manifest or Manifest()
     config = checkpoint.state_dicts[0].config
     reference, arguments = _reference(checkpoint, settings, manifest) if live is None else (live, {})
@@ -50,13 +55,13 @@ def open_model(
         if reference == "cfg":
             arguments = _chain_arguments(arguments, shapes, checkpoint.state_dicts[0].tensors)
         module = build(factory, arguments, str(getattr(reference, "__name__", reference)))
-    elif checkpoint.path and checkpoint.path.is_dir() and "model_type" in config:
+    elif "model_type" in config:
         dtype = _stored_dtype(checkpoint)
-        empty = huggingface.without_weights(checkpoint.path, config, dtype) if streams and not arguments else None
+        empty = huggingface.without_weights(config, dtype) if streams and not arguments else None
         if empty and _is_all_saved(empty, checkpoint):
             module, on_disk = empty, own_matrices(empty)
         else:
-            module, holds_weights = huggingface.from_folder(checkpoint.path, config, dtype, arguments), True
+            module, holds_weights = huggingface.from_checkpoint(checkpoint, dtype, arguments), True
     else:
         module = _unpickle(checkpoint, settings.trust_pickle)
     if isinstance(module, torch.jit.ScriptModule):
@@ -80,9 +85,8 @@ def open_model(
     is_given = settings.input_shape is not None or bool(shapes and shapes != default)
     shapes = shapes or default
     record = _record(name, arguments, shapes)
-    folder = checkpoint.path if checkpoint.path and checkpoint.path.is_dir() else None
     examples = _examples(settings.example_inputs)
-    return Model(module, copies, shapes, examples, record, name, is_given, folder, on_disk)
+    return Model(module, copies, shapes, examples, record, name, is_given, checkpoint.folder, on_disk)
 
 
 def _is_all_saved(module: nn.Module, checkpoint: Checkpoint) -> bool:

@@ -64,13 +64,13 @@ class Model:
     def name_on_disk(self, key: str) -> str:
         return self.copies[0].keys.get(key, key)
 
-    def inputs(self, batch: int | None = None) -> Inputs:
+    def inputs(self, batch: int | None = None, seed: int = 0) -> Inputs:
         if self.examples is not None:
             return as_inputs(self.examples).copy_to(self.device)
         if not self.shapes:
             raise InputError("The model's input is unknown. Add --input-shape with the batch, such as 1,3,224,224.")
         shapes = [(batch or shape[0], *shape[1:]) for shape in self.shapes]
-        return random_inputs(self.module, shapes).copy_to(self.device)
+        return random_inputs(self.module, shapes, seed).copy_to(self.device)
 
 
 def saved_values(

@@ -1,11 +1,9 @@
 """Building the module that a model reference names."""
 
-import importlib
 import inspect
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -13,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from prunecli.errors import InputError, suggestion
 from prunecli.models.chain import Chain
-from prunecli.usercode import blame, is_code_reference, load_code
+from prunecli.usercode import blame, is_code_reference, load_code, require_package
 
 Factory = Callable[..., Any]
 _REGISTERED = re.compile(r"cfg|(timm|torchvision):[\w.-]+")
@@ -36,13 +34,6 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         )
 
     return {name: v for name, v in arguments.items() if is_plain(v) and not _LOADS_SOMETHING.search(name)}
-
-
-def require_package(name: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise InputError(f"This needs {name} ({error}). Install it with prunecli's `{extra}` extra.") from error
 
 
 def find_factory(reference: str | Factory) -> Factory:

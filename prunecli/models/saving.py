@@ -7,7 +7,7 @@ import torch
 from prunecli.checkpoint.live import from_torch, to_torch
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.models import huggingface
-from prunecli.models.binding import Binding
+from prunecli.models.binding import Binding, tensors_of
 from prunecli.models.model import Model
 
 
@@ -43,6 +43,10 @@ def shared_with_copies(model: Model, changes: Mapping[str, Tensor], copies: list
     first = model.copies[0]
     saved = first.state_dict.tensors
     result = {saved[key]: tensor for key, tensor in changes.items()}
+    owners: dict[torch.Tensor, Tensor] = {}
+    for name, tensor in tensors_of(model.module).items():  # tied weights may have been saved once under each name
+        if name in first.keys and (owner := owners.setdefault(tensor, saved[first.keys[name]])) in result:
+            result[saved[first.keys[name]]] = result[owner]
     for copy in copies:
         for name in (*copy.keys, *copy.pieces):
             for own_key, key in zip(copy.saved_keys(name), first.saved_keys(name), strict=False):

@@ -13,7 +13,14 @@ from numba import njit
 Array = Any
 
 
-@njit(nogil=True, cache=True, inline="always")
+def _compiled(function: Any) -> Any:
+    try:
+        return njit(nogil=True, cache=True)(function)
+    except RuntimeError:  # no folder can hold the cache, as in a read-only container
+        return njit(nogil=True)(function)
+
+
+@njit(inline="always")
 def _distance(first: Array, i: int, second: Array, j: int) -> int:
     total = np.int32(0)
     for row in range(first.shape[1]):
@@ -22,7 +29,7 @@ def _distance(first: Array, i: int, second: Array, j: int) -> int:
     return total  # type: ignore[return-value]
 
 
-@njit(nogil=True, cache=True)
+@_compiled
 def _update(columns: Array, start: int, n: int, m: int, top: Array, thresholds: Array, own: Array) -> None:
     """Work out each slot's t in the stripe that begins at `start`. `top` gets the N + 1 largest of each row."""
     rows, carry = columns.shape[1], top[n + 1]
@@ -44,9 +51,10 @@ def _update(columns: Array, start: int, n: int, m: int, top: Array, thresholds: 
         own[slot] = _distance(thresholds, slot, columns, slot)
 
 
-@njit(nogil=True, cache=True)
-def anneal(columns: Array, order: Array, n: int, m: int, temperatures: Array, noise: Array) -> None:
-    """Try every pair of slots once for each temperature, swapping `columns` and `order` in place.
+@_compiled
+def anneal(columns: Array, order: Array, n: int, m: int, temperatures: Array, noise: Array) -> Array:
+    """Try every pair of slots once for each temperature, swapping `columns` and `order` in place. Returns the best
+    order that a sweep ended on.
 
     `noise` holds exponentially distributed numbers, times 1024; its length is a power of two.
     """
@@ -55,6 +63,7 @@ def anneal(columns: Array, order: Array, n: int, m: int, temperatures: Array, no
     for start in range(0, count, m):
         _update(columns, start, n, m, top, thresholds, own)
     draw, wrap = 0, len(noise) - 1
+    lead, best = 0, order.copy()
     for temperature in temperatures:
         for i in range(count):
             draw += noise[draw & wrap]
@@ -64,6 +73,10 @@ def anneal(columns: Array, order: Array, n: int, m: int, temperatures: Array, no
                     for row in range(rows):
                         columns[i, row], columns[j, row] = columns[j, row], columns[i, row]
                     order[i], order[j] = order[j], order[i]
+                    lead += gain
                     _update(columns, i - i % m, n, m, top, thresholds, own)
                     _update(columns, j - j % m, n, m, top, thresholds, own)
             draw += count
+        if lead > 0:
+            lead, best = 0, order.copy()
+    return best

@@ -14,7 +14,7 @@ from prunecli.channels.reindex import Choice
 from prunecli.data.source import derive_seed
 from prunecli.models.model import Model, read_weight
 from prunecli.pattern import Structured
-from prunecli.permutation.stripes import Problem, problem_for, solve
+from prunecli.permutation.stripes import Found, Problem, problem_for, solve
 from prunecli.progress import progress
 from prunecli.workers import Task, run_tasks
 
@@ -62,7 +62,7 @@ def find_reordering(
         tasks[problem.group] = Task(
             problem.size + (1 << 17), partial(solve, problem, scores, effort, derive_seed(seed, index))
         )
-    results = {}
+    results: dict[Group, Found] = {}
     with progress("Searching for permutations", sum(task.size for task in tasks.values()), quiet) as advance:
         for is_large in (False, True):
             own = {group: task for group, task in tasks.items() if (task.size > _SIDE_BY_SIDE) == is_large}

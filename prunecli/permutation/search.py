@@ -13,7 +13,7 @@ Columns = NDArray[np.uint8]  # (columns, rows)
 Order = NDArray[np.int64]
 
 # For one matrix, in bytes compared: a floor, and more for each element.
-_WORK = {"fast": (1 << 28, 1 << 13), "default": (1 << 31, 1 << 15), "best": (1 << 34, 1 << 18)}
+_WORK = {"fast": (1 << 28, 1 << 11), "default": (1 << 31, 1 << 14), "best": (1 << 34, 1 << 17)}
 _MOST_WORK = 1 << 9  # times the floor
 _MOST_SWEEPS = 1 << 13
 _PAIR_OVERHEAD = 64  # what trying a swap costs beside its bytes
@@ -36,11 +36,11 @@ def quantised(scores: NDArray[np.float32]) -> Columns:
 
 
 def search(columns: Columns, n: int, m: int, effort: str, seed: int) -> Order:
-    """For each place, the column that goes there. A wide matrix is annealed in tiles, which are dealt anew each round."""
+    """For each place, the column that goes there. A wide matrix is annealed in tiles, dealt anew each round."""
     count, rows = columns.shape
     generator, order = np.random.default_rng(seed), np.arange(count)
     tiles = ceil(count / max(_TILE_BYTES // rows, _NARROWEST_TILE, 2 * m))
-    floor, per_element = _WORK[effort.replace("x", "default")]
+    floor, per_element = _WORK[effort]
     work = min(floor + per_element * columns.size, floor * _MOST_WORK)
     sweeps = max(
         min(work * 2 * tiles // (count**2 * (rows + _PAIR_OVERHEAD)), _MOST_SWEEPS * floor // _WORK["default"][0]), 2
@@ -53,8 +53,8 @@ def search(columns: Columns, n: int, m: int, effort: str, seed: int) -> Order:
 
     def anneal_tile(places: Order, temperatures: Order) -> None:
         own = order[places]
-        anneal(columns[own], own, n, m, temperatures, noise)
-        order[places] = own
+        best = anneal(columns[own], own, n, m, temperatures, noise)
+        order[places] = best if tiles == 1 else own  # a tile's round is only a part of the cooling
 
     for part in np.array_split(temperatures, 1 if tiles == 1 else min(sweeps, 16 * tiles)):
         stripes = np.array_split(generator.permutation(count // m), tiles)
@@ -64,7 +64,7 @@ def search(columns: Columns, n: int, m: int, effort: str, seed: int) -> Order:
 
 
 def _typical_gain(columns: Columns) -> float:
-    """How far the gains of random swaps spread, up to a constant. Whole rows or columns being large adds nothing to it."""
+    """The spread of random swaps' gains, up to a constant. A whole row or column being large adds nothing to it."""
     sample = columns[:: ceil(len(columns) / 256)].astype(np.int64)
     contrasts = np.diff(np.diff(sample, axis=0), axis=1)
     return float(np.sqrt(np.square(contrasts).sum() / max(4 * len(contrasts), 1)))

@@ -3,30 +3,26 @@
 A layer has far more weights than a few hundred samples can settle, and fits those samples alone unless they vary.
 """
 
-import os
-
 import numpy as np
 import torch
 
-_PHRASE = int(os.environ.get("PHRASE", 32))
-_SWAPPED = float(os.environ.get("SWAP", 0.2))
-_C = float(os.environ.get("COLOR", 0.2))
+_TINT = 0.15
+_PHRASE, _SWAPPED = 32, 0.4  # in tokens, and the share of them
 
 
 def varied_images(images: torch.Tensor, generator: np.random.Generator) -> torch.Tensor:
     """Tint each image, and paste a part of another into it."""
     count, channels, *sides = images.shape
-    tints = torch.from_numpy(np.eye(channels) + generator.normal(0, _C, (count, channels, channels))).to(images)
+    tints = torch.from_numpy(np.eye(channels) + generator.normal(0, _TINT, (count, channels, channels))).to(images)
     images = (tints @ images.flatten(2)).view(images.shape)
-    for _ in range(int(os.environ.get("MIX", 1))):
-        lengths = [int(side * generator.uniform(0.3, 0.8)) for side in sides]
-        starts = [generator.integers(side - length + 1) for side, length in zip(sides, lengths, strict=True)]
-        box = (..., *(slice(start, start + length) for start, length in zip(starts, lengths, strict=True)))
-        images[box] = images.roll(1, 0)[box]
-    if os.environ.get("ROT"):
-        images = torch.stack(
-            [im.rot90(int(generator.integers(4)), (1, 2)) if generator.random() < 0.5 else im for im in images]
-        )
+    lengths = [int(side * generator.uniform(0.3, 0.8)) for side in sides]
+    starts = [generator.integers(side - length + 1) for side, length in zip(sides, lengths, strict=True)]
+    box = (
+        slice(None),
+        slice(None),
+        *(slice(start, start + length) for start, length in zip(starts, lengths, strict=True)),
+    )
+    images[box] = images.roll(1, 0)[box]
     return images
 
 

@@ -132,5 +132,5 @@ def _identity(brief: Brief, setting: Setting, origin: object) -> str:
     digest = hashlib.blake2b(repr((*described, survey.runner, survey.layers, bool(samples.view))).encode())
     batches = [inputs.values for inputs in (*samples.fit, *samples.held)]
     for tensor in tensors_in((batches, brief.indices, survey.outputs)):
-        digest.update(from_torch(tensor).read())
+        digest.update(from_torch(tensor).read().data)
     return digest.hexdigest()

@@ -85,7 +85,7 @@ def squared_error(
 def _squared_error(output: torch.Tensor, target: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
     difference = output.float() - target
     if target.ndim != 3:
-        return difference.square().sum() / target.float().norm().square().clamp_min(1e-30)
+        return difference.square().sum() / target.float().square().sum().clamp_min(1e-30)
     # A few tokens of a transformer are thousands of times larger than the rest, and would be all that counts.
     sizes = target.float().square().sum(2)
     errors = difference.square().sum(2) / sizes.clamp_min(sizes.median()).clamp_min(1e-30)

@@ -1,6 +1,5 @@
 """Gradient steps on the whole pruned model, towards the dense model's outputs."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -22,7 +21,7 @@ from prunecli.recovery.layers import Errors
 from prunecli.recovery.samples import Samples, real_tokens
 from prunecli.recovery.twins import Twins
 
-_RATE = float(os.environ.get("DRATE", 0.005))
+_RATE = 0.0015
 
 
 def distil(
@@ -51,7 +50,9 @@ def distil(
             for path, output, target in zip(hints, actual[1:], targets[1:], strict=True)
         ]
         final, wanted = floats_in(actual[0]), floats_in(targets[0])
-        errors.append(_divergence(final[0], wanted[0], real) if is_language else squared_error(final, wanted, real))
+        errors += [] if is_language else [squared_error(final, wanted, real)]
+        if is_language or (len(wanted) == 1 and wanted[0].ndim == 2):  # scores of classes, as a rule
+            errors.append(_divergence(final[0], wanted[0], real if is_language else None))
         return sum((error for error in errors if error.isfinite()), torch.zeros(()))
 
     def held_error() -> float:
@@ -69,12 +70,10 @@ def distil(
     with watching(twins.pruned, energy := Energy(tensors)):
         before = held_error()
     after = descend(tensors, energy.amplitudes(), losses(), steps, _RATE, held_error, before)
-    if os.environ.get("LOG"):
-        print("distil", steps, before, after, flush=True)
     return Errors(before**0.5, after**0.5)
 
 
 def _divergence(scores: torch.Tensor, wanted: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
-    """Most of a vocabulary is unlikely at any token, and errors there do not matter."""
+    """Most classes are unlikely for any one sample, and errors there do not matter."""
     rows = [(t.flatten(0, -2) if real is None else t[real]).float().log_softmax(-1) for t in (scores, wanted)]
     return F.kl_div(rows[0], rows[1], reduction="batchmean", log_target=True)

@@ -8,18 +8,14 @@ class Effort:
     name: str
     rounds: int  # of ADMM
     rows: int  # that a layer's statistics take for each of its inputs
-    views: int  # of each image: itself, and random crops and flips
-    passes: int  # of gradient steps over all views, for each block
-    distilling_passes: int  # the same for the whole model, on fresh views
-    samples: int  # taken by default
-    tokens: int  # the same for windows of text
+    image_views: int  # the most variations of each sample, itself included
+    text_views: int
+    passes: int  # of gradient steps over that many views, for each block
+    distilling_passes: int  # the same for the whole model, each on a fresh view
 
-
-import os
 
 EFFORTS = {
-    "fast": Effort("fast", 16, 12, 1, 0, 0, 256, 16_384),
-    "default": Effort("default", 24, 16, 4, 5, 0, 256, 16_384),
-    "x": Effort("x", *eval(os.environ.get("X", "24,16,1,0,0")), 256, 16384),
-    "best": Effort("best", 48, 32, 4, 4, 12, 1024, 65_536),
+    "fast": Effort("fast", 9, 12, 1, 1, 0, 0),
+    "default": Effort("default", 18, 32, 12, 3, 1, 0),
+    "best": Effort("best", 36, 48, 16, 4, 2, 10),
 }

@@ -56,7 +56,8 @@ def _whitened(inverse: torch.Tensor, *others: torch.Tensor) -> list[torch.Tensor
 def _costs_alone(reader: Reader, count: int) -> torch.Tensor:
     blocks = reader.inverse.unflatten(2, (count, -1)).unflatten(1, (count, -1)).diagonal(dim1=1, dim2=3).movedim(-1, 1)
     weights = reader.weights.unflatten(1, (count, -1))
-    return torch.linalg.vecdot(torch.linalg.inv_ex(blocks).inverse.flatten(2), (weights @ weights.mT).flatten(2)).sum(0)
+    costs: torch.Tensor = torch.linalg.inv_ex(blocks).inverse * (weights @ weights.mT)
+    return costs.sum((0, 2, 3))
 
 
 def _costs_in_turn(reader: Reader, count: int, batch: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from prunecli.recovery.samples import Samples
 from prunecli.recovery.twins import make_twins
 from prunecli.usercode import blame
 
-_MEASURED_BATCHES = 4
+_MEASURED_BATCHES = 8
 
 
 class Energy:
@@ -28,10 +28,11 @@ class Energy:
         tensor, convolution = self.tensors[event.name], event.convolution
         x = event.x.detach().movedim(1 if convolution else -1, -1)
         squares = x.reshape(-1, x.shape[-1]).float().square().mean(0)
-        axis = input_axis(tensor, event)
+        if (axis := input_axis(tensor, event)) is None:
+            return
         if convolution and convolution.groups > 1 and not convolution.transposed and event.weight is tensor:
             squares = squares.view(convolution.groups, -1).repeat_interleave(len(tensor) // convolution.groups, 0)
-        elif axis is None or len(squares) != tensor.shape[axis]:
+        elif len(squares) != tensor.shape[axis]:
             return
         squares = squares.view(*[1] * (axis + 1 - squares.ndim), *squares.shape, *[1] * (tensor.ndim - axis - 1))
         total, count = self.sums.get(event.name, (0, 0))

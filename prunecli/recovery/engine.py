@@ -79,7 +79,7 @@ class Pass:
         with ExitStack() as stack:
             for module in (twins.dense, twins.pruned):
                 stack.enter_context(announcing(find_blocks(module)))
-            stack.callback(lambda: [walk.close() for pair in self._pairs for walk in (pair.dense, pair.pruned)])
+            stack.callback(_close, self._pairs)
             self._start(self.samples.held, is_held=True)
             self._start(self.samples.fit, is_held=False)
             self._go()
@@ -104,7 +104,7 @@ class Pass:
             with blame(f"Running the model on {self.samples.name}"), watching(module, listener):
                 return twins.runner(module, inputs)
 
-        for inputs in batches:
+        for inputs in map(twins.runner.prepared, batches):
             dense, pruned = (Walk(partial(forward, module, inputs), device) for module in (twins.dense, twins.pruned))
             self._walks += [dense, pruned]
             self._pairs.append(Pair(dense, pruned, is_held, real_tokens(inputs, device)))
@@ -121,7 +121,7 @@ class Pass:
             self._start(self.samples.view(self._views), is_held=False, at=place)
             self._views += 1
             return
-        if block in self.workload.steps and self._is_fitting:
+        if block in self.workload.steps and self._is_fitting and not cast(Entry, here[0].event).is_routed:
             keep = torch.clone if block in self.survey.mutating else torch.detach
             walks = (pair.pruned for pair in self._pairs if pair.pruned.place == place)
             self._entries[block] = {w: Inputs(*map_tensors(cast(Entry, w.event).inputs.values, keep)) for w in walks}
@@ -196,8 +196,7 @@ class Pass:
         self._exits += 1
         if path == self.workload.last_block and not self._is_done:
             self._walks.clear()
-            for walk in (walk for pair in self._pairs if not pair.is_held for walk in (pair.dense, pair.pruned)):
-                walk.close()
+            _close([pair for pair in self._pairs if not pair.is_held])
         for walk in (walk for walk in here if walk.event):
             walk.advance(block.run(entries.pop(walk)) if errors and walk in entries else None)
         twins.release(twins.model.on_disk.get(path, ()))
@@ -235,6 +234,12 @@ class Pass:
                 twins.load(names, self.journal.tensors)
                 self._record(None, None)
                 twins.release(twins.model.absent)
+
+
+def _close(pairs: Sequence[Pair]) -> None:
+    for pair in pairs:
+        pair.dense.close()
+        pair.pruned.close()
 
 
 def _advance(walks: Sequence[Walk]) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from prunecli.models.binding import first_names
-from prunecli.models.inputs import Inputs
+from prunecli.models.inputs import Inputs, tensors_in
 from prunecli.recovery.matrices import Convolution, convolution_of
 
 _PRODUCTS = ("linear", "addmm", "matmul", "__matmul__", "mm")
@@ -23,6 +23,7 @@ _ATTENTION = inspect.signature(F.multi_head_attention_forward)
 class Entry(NamedTuple):
     name: str
     inputs: Inputs
+    is_routed: bool = False
 
 
 class Use(NamedTuple):
@@ -60,13 +61,13 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.names, self.listener = names, listener
         self.is_routed = False
+        self.entered: list[tuple[bool, torch.Size | None]] = []
         self.latest: tuple[int, str] | None = None  # the id of the last layer's output, and its weight
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is _announce:
-            self.is_routed = False
-            return self.listener(*args)
+            return self.listener(self._crossing(*args))
         if func is F.multi_head_attention_forward:
             return self._attention(_ATTENTION.bind(*args, **kwargs).arguments)
         used = None
@@ -78,11 +79,22 @@ class Watcher(TorchFunctionMode):
         elif func is F.batch_norm and not kwargs["training"] and (mean := self.names.get(id(args[1]))):
             after = self.latest[1] if self.latest and self.latest[0] == id(args[0]) else None
             self.listener(Norm(mean, args[1], args[2], kwargs["eps"], args[0], after))
-        self.is_routed |= name in _ROUTING
+        self.is_routed |= name in _ROUTING and bool(args) and args[0].is_floating_point()
         result = func(*args, **kwargs)
         if used or isinstance(result, torch.Tensor):
             self.latest = (id(result), used) if used else None
         return result
+
+    def _crossing(self, event: Entry | Exit) -> Entry | Exit:
+        """A block that returns its input's shape has put back whatever it dealt out to its experts."""
+        first = next(tensors_in(event.inputs.values if isinstance(event, Entry) else event.output), None)
+        shape = None if first is None else first.shape
+        if isinstance(event, Entry):
+            self.entered.append((self.is_routed, shape))
+            return event._replace(is_routed=self.is_routed)
+        was_routed, entering_shape = self.entered.pop()
+        self.is_routed = was_routed if shape == entering_shape else self.is_routed
+        return event
 
     def _product(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
         if name == "linear":
@@ -100,7 +112,7 @@ class Watcher(TorchFunctionMode):
             return None
         name, start = self.names[id(owner)], (weight.storage_offset() - owner.storage_offset()) / owner.numel()
         bias = bias if bias is not None and bias.ndim == 1 and self._owner(bias) is not None else None
-        self.listener(Use(name, start, weight, bias, x, convolution, self.is_routed))
+        self.listener(Use(name, float(start), weight, bias, x, convolution, self.is_routed))
         return name
 
     def _owner(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -118,9 +130,8 @@ class Watcher(TorchFunctionMode):
             self._use(weight, own_bias, x)
         weight, bias = given["out_proj_weight"], given["out_proj_bias"]
         identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-        mixed, attention = F.multi_head_attention_forward(
-            **given | {"out_proj_weight": identity, "out_proj_bias": None}
-        )
+        given.update(out_proj_weight=identity, out_proj_bias=None)
+        mixed, attention = F.multi_head_attention_forward(**given)
         self._use(weight, bias, mixed)
         return F.linear(mixed, weight, bias), attention
 

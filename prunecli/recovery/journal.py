@@ -79,6 +79,9 @@ def journal_folder(output: Path) -> Iterator[Path]:
         try:
             yield folder
             is_wanted = False
+        except InputError:
+            is_wanted = False
+            raise
         finally:
             if not (is_wanted and (folder / "0").exists()):
                 shutil.rmtree(folder, ignore_errors=True)

@@ -1,6 +1,5 @@
 """Fitting one layer or BatchNorm of the pruned model to the dense model's outputs."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +16,9 @@ from prunecli.recovery.matrices import arranged, row_count, rows_of
 from prunecli.recovery.statistics import Rows, gather, joined
 
 FEWEST_ROWS, HELD_ROWS = 16_384, 1024
-_CLIP = float(os.environ.get("CLIP", 3))
+_FEWEST_FOR_MOMENTS = 16
+_NEARLY_EXACT, _CLEAR_GAIN = 0.15, 0.8
+_LARGEST_ROW = 3  # times the median
 
 
 class Sighting(NamedTuple):
@@ -69,12 +70,18 @@ def sampled_rows(
         drift = None if dense is None else rows_of(dense.x, dense.convolution, picks)
         if drift is not None:
             drift = drift - x if kept is None else drift.index_add(3, kept, x.to(drift.dtype), alpha=-1)
-        rows = Rows(x.flatten(2).to(arithmetic), None if drift is None else drift.flatten(2).to(arithmetic))
-        if _CLIP:
-            norms = rows.pruned.norm(dim=2, keepdim=True).float()
-            w = (_CLIP * norms.median() / norms).clamp_max(1).nan_to_num(1).to(arithmetic)
-            rows = Rows(rows.pruned * w, None if rows.drift is None else rows.drift * w)
-        yield rows
+        yield _tempered(x.flatten(2).to(arithmetic), None if drift is None else drift.flatten(2).to(arithmetic))
+
+
+def _tempered(x: torch.Tensor, drift: torch.Tensor | None) -> Rows:
+    """A few tokens of a transformer are far larger than the rest, and the fit must not serve those alone."""
+    sizes = torch.linalg.vector_norm(x, dim=(0, 2), keepdim=True).float()
+    weights = (_LARGEST_ROW * sizes[sizes > 0].median() / sizes).clamp_max(1).nan_to_num(1).to(x.dtype)
+    return (
+        Rows(x * weights, None if drift is None else drift * weights, weights)
+        if (weights < 1).any()
+        else Rows(x, drift, weights)
+    )
 
 
 def _matrices(use: Use, task: Task) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
@@ -104,7 +111,7 @@ def collect(
 def fit_layer(use: Use, task: Task, evidence: Evidence, rounds: int) -> Errors | None:
     """Change the weight and bias in place, unless held-out rows show that no better than the first cut."""
     problem, view = evidence.problem, arranged(use.weight, use.convolution)
-    dense, start, kept = _matrices(use, task)
+    dense, start, _ = _matrices(use, task)
     first_cut = view.flatten(2).float()
     pull, drift_mean = problem.statistics.pull(dense, problem.arithmetic)
     project = _projection(task, start, first_cut)
@@ -125,6 +132,11 @@ def fit_layer(use: Use, task: Task, evidence: Evidence, rounds: int) -> Errors |
     errors = None
     if evidence.held:
         before, after = _errors(evidence.held, dense, start, [(w, shift_for(w)) for w in (first_cut, fitted)])
+        if after < _NEARLY_EXACT and not is_mask_only and problem.statistics.count > 2 * start.shape[2]:
+            loose = solvers.loosened(problem, start, pull, fitted)
+            (error,) = _errors(evidence.held, dense, start, [(loose, shift_for(loose))])
+            # Damping pays off on data unlike the samples, so only a clear gain is worth giving it up.
+            fitted, after = (loose, error) if error < _CLEAR_GAIN * after else (fitted, after)
         is_better = after < before or task.importance == "wanda"
         errors = Errors(before, after if is_better else before)
     # With nothing held out to judge by, a layer needs as many rows as it has columns.
@@ -164,18 +176,22 @@ def _errors(
 
     lacking = torch.zeros(()) if rows.drift is None else times(rows.drift, dense)
     size = (times(rows.pruned, start) + lacking).norm().clamp_min(1e-30)
-    return [float((times(rows.pruned, w - start) + shift - lacking).norm() / size) for w, shift in candidates]
+    return [
+        float((times(rows.pruned, w - start) + shift * rows.weights - lacking).norm() / size) for w, shift in candidates
+    ]
 
 
 def correct_norm(pruned: Sequence[Norm], dense: Sequence[Norm], kept: torch.Tensor | None) -> None:
     """Give the BatchNorm's outputs the dense model's mean and variance on these samples. Unlike estimating the
     statistics afresh, this changes nothing where pruning changed nothing."""
+    if sum(norm.x.numel() // len(norm.mean) for norm in pruned) < _FEWEST_FOR_MOMENTS:
+        return
     (mean, variance), (wanted_mean, wanted_variance) = _moments(pruned), _moments(dense)
     own, original = pruned[0], dense[0]
     wanted = [wanted_mean, wanted_variance, original.mean, original.variance]
     wanted_mean, wanted_variance, old_mean, old_variance = (t if kept is None else t[kept] for t in wanted)
     # A channel that has died must not have its noise magnified.
-    ratio = ((variance + own.eps) / (wanted_variance + own.eps)).clamp(1 / 16, 16) ** float(os.environ.get("VAR", 1))
+    ratio = ((variance + own.eps) / (wanted_variance + own.eps)).clamp(1 / 16, 16)
     own.mean.copy_(mean - (wanted_mean - old_mean) * ratio.sqrt())
     own.variance.copy_((old_variance * ratio + own.eps * (ratio - 1)).clamp_min(0))
 

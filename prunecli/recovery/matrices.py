@@ -58,7 +58,7 @@ def arranged(weight: torch.Tensor, convolution: Convolution | None) -> torch.Ten
     """A view of shape (groups, outputs, *taps, inputs). Flattened from axis 2, it is the matrix."""
     if convolution is None:
         return weight[None]
-    grouped = weight.unflatten(0, (convolution.groups, -1))
+    grouped: torch.Tensor = weight.unflatten(0, (convolution.groups, -1))
     return grouped.movedim(1 if convolution.transposed else 2, -1)
 
 

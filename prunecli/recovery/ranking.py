@@ -1,6 +1,5 @@
 """Ranking channels by the error that removing them leaves in the model's output, for the work that it saves."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -26,7 +25,7 @@ from prunecli.recovery.matrices import arranged
 from prunecli.recovery.samples import real_tokens
 from prunecli.recovery.sensitivity import sensitivities
 from prunecli.recovery.solvers import Problem
-from prunecli.recovery.statistics import Statistics, gather, joined
+from prunecli.recovery.statistics import Rows, Statistics, gather, joined
 from prunecli.recovery.twins import Twins, make_twins
 from prunecli.recovery.walk import Walk, stations
 from prunecli.usercode import blame
@@ -61,7 +60,7 @@ def reconstruction_scores(
             problem = Problem(statistics, runner.arithmetic)
             weights = weights * problem.scale
             inverse = torch.cholesky_inverse(problem.factor(0.0)).mT if statistics.gram.ndim == 3 else None
-            if inverse is not None and held is not None and os.environ.get("GEN"):
+            if inverse is not None and held is not None:
                 weights = weights * _optimism(problem, inverse, weights, held) ** 0.5
             for group in [group for group in readers if axis in waiting[group]]:
                 columns = _columns(graph, group, axis, arranged(use.weight, use.convolution).shape).to(runner.device)
@@ -83,19 +82,17 @@ def reconstruction_scores(
     return {group: scores[group] if group in scores else top * (1 + unseen[group]) for group in groups}
 
 
-def _optimism(problem: Problem, inverse: torch.Tensor, weights: torch.Tensor, held: torch.Tensor) -> float:
+def _optimism(problem: Problem, inverse: torch.Tensor, weights: torch.Tensor, held: Rows) -> float:
     """How much more removing a column costs on held-out rows than the fitted ones promise."""
     diagonal, sizes = inverse.diagonal(dim1=1, dim2=2), weights.square().sum(1)
-    residuals = ((held - problem.statistics.mean) / problem.scale) @ inverse
+    residuals = ((held.pruned - held.weights * problem.statistics.mean) / problem.scale) @ inverse
     ratio = (sizes * residuals.square().mean(1) / diagonal.square()).sum() / (sizes / diagonal).sum()
-    if os.environ.get("LOG"):
-        print(round(float(ratio), 2), end=" ")
     return float(ratio.nan_to_num(1.0).clamp(0.1, 10))
 
 
 def _readings(
     twins: Twins, setting: Setting, names: set[str], seed: int
-) -> Iterator[tuple[Use, Statistics, torch.Tensor | None]]:
+) -> Iterator[tuple[Use, Statistics, Rows | None]]:
     """Each of these layers in the order that they run, with the statistics of its input in the dense model."""
     runner, batches, left = twins.runner, [*setting.samples.held, *setting.samples.fit], set(names)
 
@@ -123,9 +120,7 @@ def _readings(
                     [Sighting(cast(Use, w.event), None, walks[w]) for w in here if (w in held_walks) == wanted]
                     for wanted in (False, True)
                 )
-                rows = (
-                    joined(list(sampled_rows(held, HELD_ROWS, None, runner.arithmetic, seed))).pruned if held else None
-                )
+                rows = joined(list(sampled_rows(held, HELD_ROWS, None, runner.arithmetic, seed))) if held else None
                 is_centred = use.bias is not None or use.name in setting.survey.normalised
                 yield (
                     use,

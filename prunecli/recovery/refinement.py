@@ -1,6 +1,5 @@
 """Gradient steps on one block, from the pruned model's inputs towards the dense model's outputs."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +18,7 @@ from prunecli.recovery.events import watching
 from prunecli.recovery.layers import Errors
 from prunecli.recovery.twins import Twins
 
-_RATE = float(os.environ.get("RATE", 0.02))
+_RATE = 0.012
 
 
 class Example(NamedTuple):
@@ -68,6 +67,4 @@ def refine(
             advance()
 
     after = descend(block.tensors, energy.amplitudes(), losses(), steps, _RATE, held_error, before)
-    if os.environ.get("LOG"):
-        print(steps, len(fit), round(before**0.5, 4), round(after**0.5, 4), flush=True)
     return Errors(before**0.5, after**0.5)

@@ -17,6 +17,7 @@ class Runner:
     options: Mapping[str, Any] = field(default_factory=dict)  # passed to the model with every batch
     autocast: torch.dtype | None = None
     channels_last: bool = False
+    changes_input: bool = True  # the model does, in place
 
     @property
     def arithmetic(self) -> torch.dtype:
@@ -26,14 +27,16 @@ class Runner:
     def casting(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None, cache_enabled=False)
 
-    def placed(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Always a copy, since a model may change its input in place."""
+    def placed(self, tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
         layout = torch.channels_last if self.channels_last and tensor.ndim == 4 else torch.contiguous_format
         return tensor.to(
-            self.device, self.dtype if tensor.is_floating_point() else None, copy=True, memory_format=layout
+            self.device, self.dtype if tensor.is_floating_point() else None, copy=copy, memory_format=layout
         )
 
+    def prepared(self, inputs: Inputs, copy: bool = False) -> Inputs:
+        return Inputs(*map_tensors(inputs.values, lambda tensor: self.placed(tensor, copy)))
+
     def __call__(self, module: nn.Module, inputs: Inputs) -> Any:
-        args, kwargs = map_tensors(inputs.values, self.placed)
+        args, kwargs = self.prepared(inputs, self.changes_input).values
         with self.casting():
             return module(*args, **{**kwargs, **self.options})

@@ -17,6 +17,7 @@ from prunecli.training.evaluation import sample_count
 from prunecli.training.task import split
 from prunecli.usercode import blame
 
+_SAMPLES, _TOKENS = 256, 16_384  # taken by default
 _HELD_OUT_EVERY = 12
 _BATCH_TOKENS = 512
 
@@ -28,6 +29,7 @@ class Samples:
     held: Sequence[Inputs]
     count: int
     held_count: int
+    views: int = 1
     view: Callable[[int], Iterator[Inputs]] | None = None  # the fit samples, augmented afresh for each number
 
 
@@ -35,11 +37,11 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
     """Evenly spaced, since data is often sorted by class or source. Labels are dropped."""
     seed_everything(derive_seed(seed))
     if data.fetch is None:
-        return _from_loader(data, count or effort.samples)
+        return _from_loader(data, count or _SAMPLES)
     fetch = data.fetch
     first = next(tensors_in(_inputs(fetch(np.zeros(1, np.int64), None)).values), torch.empty(0))
     window = first.numel() if data.is_windows else 0
-    count = min(count or (max(effort.tokens // window, 8) if window else effort.samples), data.count)
+    count = min(count or (max(_TOKENS // window, 8) if window else _SAMPLES), data.count)
     chosen = np.arange(count) * data.count // count
     is_held = np.arange(count) % _HELD_OUT_EVERY == min(count, _HELD_OUT_EVERY) - 1
     size = batch_size or (max(_BATCH_TOKENS // window, 1) if window else max(data.batch_size // 4, 1))
@@ -61,7 +63,8 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
         return (as_inputs(varied_images(inputs.args[0], generator)) for inputs in batches(fit, size, view))
 
     view = augmented if window or data.augments else None
-    return Samples(data.name, list(batches(fit, fit_size)), list(batches(held, size)), count, len(held), view)
+    views = effort.text_views if window else effort.image_views if view else 1
+    return Samples(data.name, list(batches(fit, fit_size)), list(batches(held, size)), count, len(held), views, view)
 
 
 def _from_loader(data: Data, count: int) -> Samples:

@@ -1,6 +1,5 @@
 """How much an error in each output of a layer moves the model's output."""
 
-import os
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
@@ -13,8 +12,6 @@ from prunecli.models.inputs import Inputs
 from prunecli.recovery.descent import floats_in
 from prunecli.recovery.events import Watcher
 from prunecli.recovery.runner import Runner
-
-_K = float(os.environ.get("KAPPA", 1))
 
 
 def sensitivities(
@@ -34,14 +31,10 @@ def sensitivities(
                 sign / output.detach().float().nan_to_num(0, 0, 0).norm().clamp_min(1e-30)
                 for sign, output in zip(signs, outputs, strict=True)
             ]
-            if os.environ.get("SOFT"):
-                p = (outputs[0].detach().float() / float(os.environ["SOFT"])).softmax(-1)
-                v = p.sqrt() * signs[0]
-                scaled = [v - p * v.sum(-1, keepdim=True)]
             if outputs:
                 torch.autograd.grad(outputs, probe.anchor, scaled, allow_unused=True)
     return {
-        name: (squares * (together.sum() / apart.sum()).nan_to_num(1.0) ** _K).nan_to_num(0, 0, 0)
+        name: (squares * (together.sum() / apart.sum()).nan_to_num(1.0)).nan_to_num(0, 0, 0)
         for name, (squares, together, apart) in probe.sums.items()
     }
 
@@ -63,7 +56,7 @@ class _Probe(Watcher):
         return tracked
 
     def _add(self, name: str, output: torch.Tensor, is_convolution: bool, gradient: torch.Tensor) -> None:
-        """An error that is alike all over a sample adds up before it is squared. The output itself shows by how much."""
+        """An error that is alike all over a sample adds up before it is squared. The output shows by how much."""
         output, gradient = (
             torch.atleast_2d(t).movedim(1 if is_convolution else -1, -1).float() for t in (output, gradient)
         )

@@ -6,7 +6,6 @@ first lets the mask move freely, and a stronger one settles it. Conjugate gradie
 weights under that mask. All of it runs on inputs scaled to unit variance.
 """
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,9 +19,10 @@ from prunecli.sparsity.masks import keep_n_of_m
 
 Projection = Callable[[torch.Tensor], torch.Tensor]  # from scores, which it may change, to a mask
 _PULLS = (0.25, 0.7, 2.0)
-_DAMPING = float(os.environ.get("DAMP", 0.01))
-_SCARCITY = float(os.environ.get("SCARCE", 0.15))
-_FINISHING_STEPS = 8
+_DAMPING = 0.15
+_SCARCITY = 0.2
+_LOOSENING = 0.98
+_FINISHING_STEPS = 6
 
 
 @dataclass(frozen=True)
@@ -89,13 +89,28 @@ def sparse_fit(
             mask = project(free.abs())
             sparse = free * mask
             slack = free.sub_(sparse)
-    return _conjugate_gradients(problem, origin, force, sparse, mask.to(origin.dtype)) / problem.scale
+    return _conjugate_gradients(problem, problem.hessian, origin, force, sparse, mask.to(origin.dtype)) / problem.scale
+
+
+def loosened(problem: Problem, start: torch.Tensor, pull: torch.Tensor | None, fitted: torch.Tensor) -> torch.Tensor:
+    """The same mask with nearly no damping, for a layer whose lost inputs the others can replace exactly."""
+    force = torch.zeros_like(start) if pull is None else pull / problem.scale
+    hessian = problem.hessian - torch.diag_embed(_LOOSENING * problem.damping / problem.scale[:, 0].square())
+    weights = _conjugate_gradients(
+        problem, hessian, start * problem.scale, force, fitted * problem.scale, (fitted != 0).float()
+    )
+    return weights / problem.scale
 
 
 def _conjugate_gradients(
-    problem: Problem, origin: torch.Tensor, force: torch.Tensor, weights: torch.Tensor, mask: torch.Tensor
+    problem: Problem,
+    hessian: torch.Tensor,
+    origin: torch.Tensor,
+    force: torch.Tensor,
+    weights: torch.Tensor,
+    mask: torch.Tensor,
 ) -> torch.Tensor:
-    hessian = problem.hessian.to(problem.arithmetic)
+    hessian = hessian.to(problem.arithmetic)
     residual = (force - problem.times(weights - origin, hessian)).mul_(mask)
     direction, size = residual.clone(), torch.linalg.vecdot(residual, residual)[..., None]
     for _ in range(_FINISHING_STEPS):

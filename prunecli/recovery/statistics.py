@@ -19,6 +19,7 @@ _PANEL = 512
 class Rows(NamedTuple):
     pruned: torch.Tensor  # (groups, rows, columns)
     drift: torch.Tensor | None  # (groups, rows, dense columns); None where there is none
+    weights: torch.Tensor  # (1, rows, 1), which both have been multiplied by
 
 
 @dataclass(frozen=True)
@@ -54,17 +55,20 @@ def gather(name: str, batches: Iterable[Rows], dense: torch.Tensor, is_centred: 
     """`dense` is the matrix W. A layer with few outputs is cheaper through it."""
     groups, outputs, width = dense.shape
     is_projected, count = 3 * outputs < width, 0
-    for x, drift in _chunks(batches):
+    for x, drift, weights in _chunks(batches):
         if not count:
             columns = x.shape[2]
             is_wide = columns > widest(x.device)
             # A first guess at the mean keeps it from swamping the variance in the sums.
-            guess = x.mean(1, keepdim=True) * is_centred
+            guess, mass = x.mean(1, keepdim=True) * is_centred, 0.0
             gram = dense.new_zeros((groups, columns) if is_wide else (groups, columns, columns))
-            total, cross, drift_total, narrow = dense.new_zeros(groups, 1, columns), None, 0.0, dense.to(x.dtype)
+            total, drift_total = dense.new_zeros(groups, 1, columns), dense.new_zeros(())
+            cross, narrow = None, dense.to(x.dtype)
         count += x.shape[1]
-        x = x - guess if is_centred else x
-        total += x.sum(1, keepdim=True, dtype=torch.float32) if is_centred else 0
+        mass += float(weights.float().square().sum())
+        if is_centred:
+            x = x.addcmul(weights, guess, value=-1)
+            total += weights.mT @ x
         if is_wide:
             gram += x.float().square().sum(1)
             continue
@@ -73,16 +77,16 @@ def gather(name: str, batches: Iterable[Rows], dense: torch.Tensor, is_centred: 
         if drift is not None:
             drift = _product(drift, narrow.mT) if is_projected else drift
             cross = _product(x.mT, drift).float() if cross is None else cross.add_(_product(x.mT, drift))
-            drift_total = drift_total + drift.sum(1, keepdim=True, dtype=torch.float32) * is_centred
-    offset, drift_mean = total / count, None
+            drift_total = drift_total + (weights.mT @ drift).float() * is_centred
+    offset, drift_mean = total / mass, None
     if is_wide:
-        gram = gram / count - offset[:, 0].square()
+        gram = gram / mass - offset[:, 0].square()
     else:
-        gram = gram.triu_().div_(count)
+        gram = gram.triu_().div_(mass)
         gram = gram.add(gram.triu(1).mT).baddbmm_(offset.mT, offset, alpha=-1)
     if cross is not None:
-        drift_mean = torch.as_tensor(drift_total) / count
-        cross = cross.div_(count).baddbmm_(offset.mT, drift_mean, alpha=-1)
+        drift_mean = drift_total / mass
+        cross = cross.div_(mass).baddbmm_(offset.mT, drift_mean, alpha=-1)
     result = Statistics(count, gram, guess + offset, cross, drift_mean, is_projected)
     if not result.energy.isfinite().all():
         raise InputError(
@@ -110,6 +114,5 @@ def joined(parts: list[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     drifts = [part.drift for part in parts if part.drift is not None]
-    return Rows(
-        torch.cat([part.pruned for part in parts], 1), torch.cat(drifts, 1) if len(drifts) == len(parts) else None
-    )
+    pruned, weights = (torch.cat([getattr(part, name) for part in parts], 1) for name in ("pruned", "weights"))
+    return Rows(pruned, torch.cat(drifts, 1) if len(drifts) == len(parts) else None, weights)

@@ -23,6 +23,7 @@ from prunecli.recovery.runner import Runner
 from prunecli.recovery.samples import Samples
 from prunecli.recovery.twins import make_twins
 from prunecli.spec import ModelSpec
+from prunecli.training.evaluation import describe_batch
 from prunecli.training.objective import CPU_BFLOAT16_FROM
 from prunecli.usercode import blame
 
@@ -63,9 +64,7 @@ def take_survey(model: Model, samples: Samples, settings: ModelSpec) -> Survey:
     is_double = any(tensor.dtype == torch.float64 for tensor in model.module.parameters())
     plain = Runner(device, torch.float64 if is_double else torch.float32, _options(model))
     batch = samples.held[0]
-    with blame(
-        f"Running the model on a batch of {samples.name} (shapes {[list(t.shape) for t in tensors_in(batch.values)][:3]})"
-    ):
+    with blame(f"Running the model on {describe_batch(batch.values, samples.name)}"):
         survey = _survey(model, plain, batch)
     if not any(output.isfinite().any() for output in survey.outputs):
         raise InputError(f"The model returns no finite numbers for {samples.name}. Check the checkpoint and the data.")
@@ -79,8 +78,8 @@ def take_survey(model: Model, samples: Samples, settings: ModelSpec) -> Survey:
     has_maps = any(tensor.ndim == 4 for tensor in model.module.parameters())
     for autocast, channels_last in dict.fromkeys([(is_narrow, has_maps), (is_narrow, False), (False, has_maps)]):
         with suppress(Exception):  # such as a `view` that needs the usual layout
-            runner = replace(plain, autocast=torch.bfloat16 if autocast else None, channels_last=channels_last)
-            if runner == plain or _agree(_survey(model, runner, batch).outputs, survey.outputs):
+            runner = replace(survey.runner, autocast=torch.bfloat16 if autocast else None, channels_last=channels_last)
+            if runner == survey.runner or _agree(_survey(model, runner, batch).outputs, survey.outputs):
                 survey.runner = runner
                 break
     return survey
@@ -127,6 +126,8 @@ def _survey(model: Model, runner: Runner, batch: Inputs) -> Survey:
                 survey.elements[block] = max(survey.elements[block], event.x.numel(), layer.macs // layer.columns)
 
     with announcing(find_blocks(twins.dense)), watching(twins.dense, listen):
-        output = runner(twins.dense, batch)
+        batch = runner.prepared(batch, copy=True)
+        output = replace(runner, changes_input=False)(twins.dense, batch)
+    survey.runner = replace(runner, changes_input=any(tensor._version for tensor in tensors_in(batch.values)))
     survey.outputs = floats_in(output)
     return survey

@@ -46,12 +46,12 @@ class Walk:
 
     def advance(self, reply: Any = None) -> None:
         self.event = self.place = None
-        _Shield.apply(lambda: self._greenlet.switch(reply))  # type: ignore[no-untyped-call]
+        _Shield.apply(lambda: self._greenlet.switch(reply))
 
     def close(self) -> None:
         self.event = self.place = None
         with suppress(Exception):  # what the model's code raises as it is unwound
-            _Shield.apply(lambda: self._greenlet.throw(GreenletExit))  # type: ignore[no-untyped-call]
+            _Shield.apply(lambda: self._greenlet.throw(GreenletExit))
 
 
 class _Shield(torch.autograd.Function):

@@ -1,9 +1,11 @@
 """How much work and memory a calibration takes, counted in multiply-accumulates and bytes."""
 
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from math import ceil
 
 import torch
 
@@ -17,7 +19,8 @@ from prunecli.recovery.samples import Samples
 from prunecli.recovery.survey import LayerSurvey, Survey
 
 _VIEW_ELEMENTS = 1 << 28  # in one activation of all views
-_FEWEST_STEPS = 24
+_VALUES_PER_WEIGHT = 100
+_FEWEST_STEPS, _FEWEST_VIEWS = 24, 3  # the latter as far as steps go
 # What work other than large products costs, in multiply-accumulates of those.
 _PER_ACTIVATION, _PER_WEIGHT, _PER_CUBE = 300, 600, 5
 
@@ -45,12 +48,7 @@ def plan_work(model: Model, brief: Brief, samples: Samples, survey: Survey, effo
     batches, blocks = len(samples.fit), list(survey.elements)
     last_block = _last_block(survey, brief)
     blocks = blocks[: blocks.index(last_block) + 1] if last_block in blocks else blocks
-    # Views that have joined must also fit through every later block.
-    largest = dict(zip(blocks[::-1], accumulate((survey.elements[block] for block in blocks[::-1]), max), strict=True))
-    most = effort.views if samples.view and is_repairing else 1
-    views = {block: max(min(_VIEW_ELEMENTS // max(largest[block] * batches, 1), most), 1) for block in blocks}
-    if model.on_disk:  # blocks that have been let go cannot be passed again
-        views = dict.fromkeys(blocks, min(views.values()))
+    views = _views(model, survey, blocks, batches, samples.views if is_repairing else 1)
 
     forward, weights = dict.fromkeys(blocks, 0), dict.fromkeys(blocks, 0)
     layers, solving_memory = {}, 0
@@ -65,7 +63,7 @@ def plan_work(model: Model, brief: Brief, samples: Samples, survey: Survey, effo
             forward[layer.block] += _forward(layer)
             weights[layer.block] += size * is_fitted
     steps = {
-        block: max(effort.passes * batches * views[block], _FEWEST_STEPS)
+        block: max(effort.passes * batches * max(samples.views, _FEWEST_VIEWS), _FEWEST_STEPS)
         for block in blocks
         if effort.passes and can_judge and weights[block] and survey.visits[block, 0.0] == 1
     }
@@ -88,6 +86,20 @@ def plan_work(model: Model, brief: Brief, samples: Samples, survey: Survey, effo
     return Workload(
         views, steps, step_work, layers, last_block, distilling_steps, 4 * sum(step_work.values()) // 3, memory
     )
+
+
+def _views(model: Model, survey: Survey, blocks: Sequence[str], batches: int, most: int) -> dict[str, int]:
+    """A block needs more the fewer values it puts out for each weight. Views that have joined stay to the end."""
+    weights, values = Counter[str | None](), Counter[str | None]()
+    for layer in survey.layers.values():
+        weights[layer.block] += layer.macs // layer.rows
+        values[layer.block] += layer.macs // layer.columns * batches
+    wanted = list(accumulate((ceil(_VALUES_PER_WEIGHT * weights[b] / max(values[b], 1)) for b in blocks), max))
+    largest = list(accumulate((survey.elements[block] for block in reversed(blocks)), max))[::-1]
+    if model.on_disk:  # blocks that have been let go cannot be passed again, so all join at the start
+        wanted, largest = wanted[-1:] * len(blocks), largest[:1] * len(blocks)
+    room = (_VIEW_ELEMENTS // max(size * batches, 1) for size in largest)
+    return {block: max(min(most, *limits), 1) for block, *limits in zip(blocks, wanted, room, strict=True)}
 
 
 def _forward(layer: LayerSurvey) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from prunecli.errors import some_of
 from prunecli.pattern import Structured
 from prunecli.reporting.density import Measured, coverage, share
-from prunecli.reporting.report import Check
+from prunecli.reporting.report import Check, Latency
 
 _LOWER_IS_BETTER = re.compile(r"loss|err|nll|perplexity|ppl|(^|_)(r?mse|mae|wer|cer)($|_)", re.IGNORECASE)
 
@@ -43,6 +43,15 @@ def check_drop(metrics: Mapping[str, float], baseline: Mapping[str, float], limi
     better = "lower" if _LOWER_IS_BETTER.search(name) else "higher"
     scores = f"{baseline[name]:.5g} -> {metrics[name]:.5g}"
     return Check("max_drop", passed, f"{name} ({better} is better) {scores}; {verdict}")
+
+
+def check_latency(timed: Latency, limit: float) -> Check:
+    passed = timed.milliseconds <= limit
+    return Check(
+        "max_latency",
+        passed,
+        f"the median of {timed.milliseconds:.4g} ms is {'within' if passed else 'above'} {limit:g}",
+    )
 
 
 def _covers(eligible: Measured, parameters: int) -> str:

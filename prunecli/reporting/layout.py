@@ -8,6 +8,7 @@ from typing import TypeVar
 from prunecli.errors import printable
 from prunecli.reporting.report import LayerWidth, TensorReport
 
+PAGE_MARK = "<!-- prunecli report -->"
 Row = TypeVar("Row", TensorReport, LayerWidth)
 _NUMBER = re.compile(r"([0-9]{1,9})")
 
@@ -48,3 +49,16 @@ def columns(rows: Sequence[Sequence[str]], alignments: str, width: int, verbose:
 
 def wrap(text: str, width: int, indent: str = "") -> list[str]:
     return textwrap.wrap(printable(text), width, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def shape_text(tensor: TensorReport) -> str:
+    return "x".join(map(str, tensor.shape)) or "scalar"
+
+
+def mean_density(group: Sequence[TensorReport]) -> str:
+    return f"{sum(tensor.density for tensor in group) / len(group):.1%}"
+
+
+def size_text(count: float) -> str:
+    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("kB", 0)) if count >= pair[1])
+    return f"{count / (scale or 1e3):.1f} {unit}"

@@ -139,6 +139,52 @@ class Calibration:
 
 
 @dataclass(frozen=True)
+class Latency:
+    milliseconds: float  # the median
+    low: float  # a tenth of the runs were faster
+    high: float  # and a tenth slower
+    baseline_milliseconds: float | None
+    baseline_low: float | None
+    baseline_high: float | None
+    runtime: str
+    device: str
+    threads: int
+    batch_size: int
+    runs: int
+
+
+@dataclass(frozen=True)
+class Exported:
+    format: str
+    packed_tensors: int = 0
+    inputs: tuple[str, ...] = ()
+    dynamic_batch: bool | None = None
+    largest_error: float | None = None  # of the outputs, relative to PyTorch's
+    sparse_tensors: int | None = None  # that hold an N:M pattern in the ONNX file
+    trtexec: str | None = None
+
+
+@dataclass(frozen=True)
+class CloseUp:
+    name: str
+    group: int | None  # M
+    kept: tuple[tuple[bool, ...], ...]
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """For the HTML page, and not in the JSON."""
+
+    totals_before: Totals | None
+    widths: tuple[LayerWidth, ...]
+    largest_scale: float
+    scales: tuple[int, ...]  # a histogram of |γ| from 0 to the largest
+    scales_before: tuple[int, ...]
+    threshold: float | None
+    close_up: CloseUp | None
+
+
+@dataclass(frozen=True)
 class Report:
     command: str
     input: str | None
@@ -161,6 +207,9 @@ class Report:
     calibration: Calibration | None = None
     training: Training | None = None
     scales: Scales | None = None
+    latency: Latency | None = None
+    export: Exported | None = None
+    pictures: Pictures | None = None
     checks: tuple[Check, ...] = ()
     notes: tuple[str, ...] = ()
     error: str | None = None
@@ -180,7 +229,9 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return {"schema": SCHEMA} | {key: plain(value) for key, value in vars(self).items() if key != "error_code"}
+        return {"schema": SCHEMA} | {
+            key: plain(value) for key, value in vars(self).items() if key not in ("error_code", "pictures")
+        }
 
 
 def plain(value: Any) -> Any:

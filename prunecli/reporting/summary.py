@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable
 
 from prunecli.errors import printable
-from prunecli.reporting.layout import wrap
-from prunecli.reporting.report import Calibration, Report, Scales, Training
+from prunecli.reporting.layout import size_text, wrap
+from prunecli.reporting.report import Calibration, Exported, Latency, Report, Scales, Training
 
 
 def summary_blocks(report: Report, width: int, verbose: bool) -> list[list[str]]:
     totals = [*_training(report.training), *_ranking(report, width, verbose), *_summary(report)]
-    totals += [*_calibration(report.calibration), *_metrics(report)]
+    totals += [*_calibration(report.calibration), *_metrics(report), *_latency(report.latency), *_export(report.export)]
     return [totals, _scales(report.scales) if report.scales and (report.scales.bn_l1 or verbose) else []]
 
 
@@ -50,7 +50,7 @@ def _summary(report: Report) -> list[str]:
         lines.append(f"{'Non-zero':<12}{' -> '.join(counts)}")
     if before.macs and after.macs:
         lines.append(_change("MACs", before.macs, after.macs, "{:,}".format))
-    return [*lines, _change("Size", before.bytes, after.bytes, _size)]
+    return [*lines, _change("Size", before.bytes, after.bytes, size_text)]
 
 
 def _metrics(report: Report) -> list[str]:
@@ -64,16 +64,15 @@ def _metrics(report: Report) -> list[str]:
 def _calibration(done: Calibration | None) -> list[str]:
     if done is None:
         return []
-    lines = [
-        f"{'Calibration':<12}{done.samples:,} samples ({done.held_out} held out), {done.effort} effort, {done.device}, {done.precision}"
-    ]
+    samples = f"{done.samples:,} samples ({done.held_out} held out)"
+    lines = [f"{'Calibration':<12}{samples}, {done.effort} effort, {done.device}, {done.precision}"]
     if done.estimated_seconds is not None and done.estimated_bytes is not None:
         duration = (
             f"{done.estimated_seconds / 60:.0f} minutes"
             if done.estimated_seconds > 100
             else f"{done.estimated_seconds + 1:.0f} s"
         )
-        lines.append(f"{'Estimate':<12}about {duration} and {_size(done.estimated_bytes)} of memory")
+        lines.append(f"{'Estimate':<12}about {duration} and {size_text(done.estimated_bytes)} of memory")
     if done.agreement is not None:
         lines.append(f"{'Agreement':<12}{done.agreement:.1f}% of the held-out predictions equal the dense model's")
     if done.output_error is not None:
@@ -82,6 +81,36 @@ def _calibration(done: Calibration | None) -> list[str]:
         resumed = f", going on after block {done.resumed_blocks}" if done.resumed_blocks else ""
         lines.append(f"{'Took':<12}{done.seconds:.1f} s{resumed}")
     return lines
+
+
+def _latency(timed: Latency | None) -> list[str]:
+    if timed is None:
+        return []
+    setting = f"{timed.runtime} on {timed.device}, batch {timed.batch_size}, {timed.threads} thread{'s' * (timed.threads > 1)}"
+    spread = f"80% of {timed.runs} runs took {timed.low:.4g} to {timed.high:.4g}"
+    lines = [f"{'Latency':<12}{timed.milliseconds:.4g} ms; {spread}"]
+    if timed.baseline_milliseconds:
+        spread, speed = (
+            f"{timed.baseline_low:.4g} to {timed.baseline_high:.4g}",
+            timed.baseline_milliseconds / timed.milliseconds,
+        )
+        lines.append(
+            f"{'Baseline':<12}{timed.baseline_milliseconds:.4g} ms ({spread}); the model is {speed:.2f} times as fast"
+        )
+    return [*lines, f"{'Timed with':<12}{setting}"]
+
+
+def _export(exported: Exported | None) -> list[str]:
+    if exported is None:
+        return []
+    lines = [f"{'Packed':<12}{exported.packed_tensors:,} tensors"] * bool(exported.packed_tensors)
+    if exported.largest_error is not None:
+        batch = "any batch size" if exported.dynamic_batch else "a fixed batch size"
+        lines.append(f"{'Inputs':<12}{', '.join(exported.inputs)}, at {batch}")
+        lines.append(f"{'Checked':<12}the outputs are within {exported.largest_error:.1e} of PyTorch's")
+    if exported.sparse_tensors:
+        lines.append(f"{'N:M':<12}holds in {exported.sparse_tensors:,} of the ONNX weights")
+    return list(map(printable, lines + [f"{'TensorRT':<12}{exported.trtexec}"] * bool(exported.trtexec)))
 
 
 def _training(training: Training | None) -> list[str]:
@@ -117,8 +146,3 @@ def _scales(scales: Scales) -> list[str]:
 def _change(label: str, before: int, after: int, show: Callable[[int], str]) -> str:
     change = "" if show(before) == show(after) else f" -> {show(after)} ({after / max(before, 1):.1%})"
     return f"{label:<12}{show(before)}{change}"
-
-
-def _size(count: int) -> str:
-    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("kB", 0)) if count >= pair[1])
-    return f"{count / (scale or 1e3):.1f} {unit}"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 
 from prunecli.errors import printable, some_of
-from prunecli.reporting.layout import columns, fold, label, wrap
+from prunecli.reporting.layout import columns, fold, label, mean_density, shape_text, wrap
 from prunecli.reporting.report import GroupReport, LayerWidth, Report, TensorReport
 from prunecli.reporting.summary import summary_blocks
 
@@ -19,7 +19,7 @@ def render(report: Report, width: int = 80, verbose: bool = False) -> str:
     blocks = [[printable(title) + (" (dry run: nothing was written)" if report.dry_run else "")]]
     if report.layers:
         blocks += [_width_table(report, width, verbose), _pinned("Pinned", report.layers, width, verbose)]
-    elif report.tensors and (verbose or not report.training):
+    elif report.tensors and (verbose or not (report.training or report.export)):
         blocks += [_tensor_table(report, width, verbose), _skipped(report.tensors, width, verbose)]
     if report.permutation:
         groups = [LayerWidth(group.layers[0], group.width, group.width, group.pinned) for group in report.groups]
@@ -50,9 +50,9 @@ def _tensor_table(report: Report, width: int, verbose: bool) -> list[str]:
         rows.append(
             (
                 label(group),
-                _shape(first),
+                shape_text(first),
                 axis,
-                _density(group),
+                mean_density(group),
                 first.pattern or "dense",
                 mean_retained,
                 _error(errors, group, ""),
@@ -77,7 +77,7 @@ def _skipped(tensors: Sequence[TensorReport], width: int, verbose: bool) -> list
     for reason, skipped in reasons if verbose else reasons[:12]:
         groups = fold(skipped, verbose, lambda tensor: tensor.shape)
         if verbose or all(len(tensor.shape) >= 2 for tensor in skipped):
-            listed = [f"{label(group)} [{_shape(group[0])}]" for group in (groups if verbose else groups[:3])]
+            listed = [f"{label(group)} [{shape_text(group[0])}]" for group in (groups if verbose else groups[:3])]
             rest = sum(map(len, groups[len(listed) :]))
             names = ", ".join(listed) + (f" and {rest} more" if rest else "")
         else:
@@ -130,11 +130,3 @@ def _pinned(title: str, layers: Sequence[LayerWidth], width: int, verbose: bool)
         names = [label(group) for group in fold(pinned, verbose, lambda layer: None)]
         lines += wrap(f"  {some_of(names, len(names) if verbose else 3)}: {reason}", width, "    ")
     return [title, *lines] if lines else []
-
-
-def _shape(tensor: TensorReport) -> str:
-    return "x".join(map(str, tensor.shape)) or "scalar"
-
-
-def _density(group: Sequence[TensorReport]) -> str:
-    return f"{sum(tensor.density for tensor in group) / len(group):.1%}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from prunecli.checkpoint.state_dicts import is_training_state
-from prunecli.checkpoint.table import ModuleInfo, StateDict
+from prunecli.checkpoint.table import ModuleInfo, StateDict, Usage
 from prunecli.checkpoint.tensor import Shape
 from prunecli.sparsity.weights import Weight
 
@@ -50,6 +50,8 @@ class _Evidence:
 
 
 def classify(state_dict: StateDict, weights: Sequence[Weight]) -> Iterator[Kind]:
+    if (usages := state_dict.usages) is not None:
+        return (_from_graph(usages.get(weight.key, Usage(dense_because="a vector or a scalar"))) for weight in weights)
     shapes = {weight.layer_key: weight.values.shape for weight in weights}
     tables: set[Shape] = {
         shape
@@ -62,6 +64,11 @@ def classify(state_dict: StateDict, weights: Sequence[Weight]) -> Iterator[Kind]
     evidence = _Evidence(shapes, owners, frozenset(tables), _gpt2_axis(shapes, state_dict.config))
     twins = dotless_twins(shapes)
     return (_kind(twins.get(weight.layer_key, weight.layer_key), weight, evidence) for weight in weights)
+
+
+def _from_graph(usage: Usage) -> Kind:
+    reason = usage.dense_because or ("no node reads it" if usage.axis is None else None)
+    return Kind(usage.types, usage.axis, usage.output_axis, False, usage.groups, reason)
 
 
 def _layer_name(key: str) -> str:

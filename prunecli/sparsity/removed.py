@@ -92,8 +92,8 @@ def _recorded_edits(checkpoint: Checkpoint, path: Path, resources: ExitStack) ->
         if name.endswith(_DENSE_SUFFIX):
             if not (checkpoint.manifest and checkpoint.manifest.removed_kept):
                 raise InputError(
-                    f"{path} undoes a run with --calibration, which would also undo any training of {checkpoint.source} "
-                    "since. Restore the checkpoint that the run wrote."
+                    f"{path} undoes a run with --calibration, which would also undo any training of "
+                    f"{checkpoint.source} since. Restore the checkpoint that the run wrote."
                 )
             edits[name.removesuffix(_DENSE_SUFFIX)] = partial(_replacing_tasks, record)
         elif name + PRUNED_GAIN_SUFFIX in saved:

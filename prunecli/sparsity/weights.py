@@ -51,8 +51,8 @@ def find_weights(state_dict: StateDict) -> Iterator[Weight]:
 def _weight(state_dict: StateDict, key: str) -> Weight:
     tensors = state_dict.tensors
     values = tensors[key]
-    if len(values.shape) < 2:
-        return Weight(state_dict, key, key, {})
+    if len(values.shape) < 2 or state_dict.usages is not None:
+        return Weight(state_dict, key, state_dict.aliases.get(key, key) if state_dict.usages else key, {})
     layer_key, obstacle = state_dict.aliases.get(key, key), None
     candidates: dict[Role, str] = {}
     if key.endswith("_orig"):  # torch.nn.utils.prune with its mask, or spectral norm without

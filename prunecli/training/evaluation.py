@@ -45,8 +45,8 @@ def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
     return weight.device, weight.dtype
 
 
-def describe_batch(batch: Any, data: Data) -> str:
-    return f"a batch of {data.name} (shapes {[list(tensor.shape) for tensor in tensors_in(batch)][:3]})"
+def describe_batch(batch: Any, source: str) -> str:
+    return f"a batch of {source} (shapes {[list(tensor.shape) for tensor in tensors_in(batch)][:3]})"
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Evaluator:
                 count = sample_count(batch)
                 totals.append(({name: value * count for name, value in self._custom(module, batch).items()}, count))
                 continue
-            with blame(f"Running the model on {describe_batch(batch, self.data)}"):
+            with blame(f"Running the model on {describe_batch(batch, self.data.name)}"):
                 task = task or infer_task(module, batch, self.data, self.task_name)
                 sums, count = task.totals(*task.predict(module, batch))
             totals.append(({"perplexity": sums["loss"]} if task.name == "language" else sums, count))

@@ -78,7 +78,7 @@ def make_objective(
     if custom and teacher:
         raise InputError("--teacher needs the built-in loss. Distil inside your --loss instead.")
     device, dtype = placement(module)
-    with blame(f"Training on {describe_batch(batch, data)}"), assigned(module, {}):
+    with blame(f"Training on {describe_batch(batch, data.name)}"), assigned(module, {}):
         task = None
         if custom is None:
             with torch.no_grad():

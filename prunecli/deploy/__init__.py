@@ -1,0 +1,1 @@
+"""Models for other runtimes, and how fast they run."""

@@ -1,0 +1,38 @@
+"""Timing functions in turns, so that a change in the machine's load falls on all alike."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+_WARM_UP_RUNS, _WARM_UP_S = 2, 0.1
+_FEWEST_TURNS, _MOST_TURNS = 7, 1000
+
+
+class Timing(NamedTuple):
+    median: float  # all in milliseconds
+    low: float  # a tenth of the runs were faster
+    high: float  # and a tenth slower
+    runs: int
+
+
+def time_in_turns(functions: Sequence[Callable[[], object]], seconds: float) -> list[Timing]:
+    """Each gets about `seconds`, unless its runs are so slow that a few take longer."""
+    for function in functions:
+        start, runs = time.perf_counter(), 0
+        while runs < _WARM_UP_RUNS or time.perf_counter() - start < min(_WARM_UP_S, seconds):
+            function()
+            runs += 1
+    turns: list[list[float]] = []
+    end = time.perf_counter() + seconds * len(functions)
+    while len(turns) < _FEWEST_TURNS or (len(turns) < _MOST_TURNS and time.perf_counter() < end):
+        turns.append(list(map(_milliseconds, functions)))
+    quantiles = np.quantile(turns, (0.5, 0.1, 0.9), axis=0).round(5).T.tolist()
+    return [Timing(median, low, high, len(turns)) for median, low, high in quantiles]
+
+
+def _milliseconds(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return 1000 * (time.perf_counter() - start)

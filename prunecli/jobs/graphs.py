@@ -1,0 +1,61 @@
+"""The part of `export` that writes a whole model: ONNX, or a `torch.export` program."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from prunecli.checkpoint.destination import Destination, publish_with_data
+from prunecli.checkpoint.reader import open_checkpoint
+from prunecli.deploy.onnx_model import check_survival, for_onnx, onnx_function, trtexec_line, write_onnx
+from prunecli.deploy.program import capture, exporting, largest_error
+from prunecli.jobs.output import stage_for
+from prunecli.jobs.report import describe
+from prunecli.models.model import Model
+from prunecli.pattern import parse_structured
+from prunecli.reporting.report import Exported, Report
+from prunecli.spec import ModelSpec, ReportSpec
+
+
+def export_graph(
+    model: Model, described: ModelSpec, measured: Report, destination: Destination, dry_run: bool, resources: ExitStack
+) -> tuple[int, Exported, tuple[str, ...]]:
+    """Returns the size of the files, what was written, and notes. A dry run does it all in scratch space."""
+    program, notes = capture(for_onnx(model, described) if destination.form == "onnx" else model), []
+    staged = (
+        Path(resources.enter_context(TemporaryDirectory()), destination.path.name)
+        if dry_run
+        else stage_for(destination, resources)
+    )
+    exported = Exported(destination.form, inputs=tuple(program.input_names), dynamic_batch=program.is_dynamic)
+    if destination.form == "pt2":
+        if model.examples is not None:
+            program.exported.example_inputs = None  # they may be the user's own data
+        with exporting("torch.export"):
+            torch.export.save(program.exported, staged)
+            loaded = torch.export.load(staged).module()
+        exported = replace(exported, largest_error=largest_error(program.cases, loaded, "The saved program"))
+    else:
+        write_onnx(program, staged)
+        error = largest_error(program.cases, onnx_function(staged), "ONNX Runtime")
+        rows = describe(open_checkpoint(staged, None, resources), ReportSpec(), quiet=True).tensors
+        prefix = model.copies[0].state_dict.prefix
+        check_survival([row for row in measured.tensors if row.name.startswith(prefix)], rows)
+        sparse = sum(bool(parse_structured(row.pattern or "")) for row in rows)
+        is_two_of_four = any((row.pattern or "").startswith(("m4n2", "m4n1")) for row in rows)
+        line = trtexec_line(destination.path, program, is_two_of_four)
+        exported = replace(exported, largest_error=error, sparse_tensors=sparse, trtexec=line)
+        if is_two_of_four:
+            notes.append(
+                "2:4 gains nothing in ONNX Runtime or on a CPU. TensorRT uses it on NVIDIA GPUs from Ampere on."
+            )
+    if not program.is_dynamic:
+        notes.append("The model's own code runs at one batch size only, so the export's is fixed too.")
+    if len(model.copies) > 1 and not model.folder:
+        notes.append(f"{model.copies[0].label} was exported, not {model.other_copies}. --key picks another.")
+    size = sum(path.stat().st_size for path in staged.parent.iterdir())
+    if not dry_run:
+        publish_with_data(staged, destination)
+    return size, exported, tuple(notes)
