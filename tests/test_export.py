@@ -22,6 +22,7 @@ from test_calibration import MODEL, Residual, error
 from test_channels import Wired
 from test_folders import MODELS
 from torch import nn
+from torch.nn.utils import prune
 
 import prunecli
 
@@ -198,6 +199,24 @@ def test_a_timm_file_becomes_a_folder_that_timm_loads(cli):
     save(model.state_dict())
     cli.json("export", "model.pt", "--model", "timm:test_resnet", "--model-arg", "num_classes=8", "-o", "folder/")
     assert error(timm.create_model("local-dir:folder", pretrained=True), model, torch.randn(1, 3, 64, 64)) == 0
+
+
+def test_a_conversion_ships_one_state_dict_and_spares_other_files(cli):
+    save({"state_dict": (state := Net().state_dict()), "args": {"data": "/private"}})
+    cli.json("export", "model.pt", "-o", "dist/ship.pt")
+    assert torch.load("dist/ship.pt").keys() == state.keys() and b"private" not in Path("dist/ship.pt").read_bytes()
+    cli.json("export", "model.pt", "-o", "dist/other.safetensors")
+    cli.fails("export", "model.pt", "-o", "dist/", "--force", saying="other things")
+
+
+def test_live_models_with_a_config_or_pruning_hooks():
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model("llama", **MODELS["llama"]))
+    prunecli.export(model.bfloat16(), output="folder")
+    assert error(type(model).from_pretrained("folder", dtype=torch.bfloat16), model, torch.randint(64, (2, 7))) < 0.05
+    layer = nn.Sequential(nn.Linear(128, 128))
+    prune.custom_from_mask(layer[0], "weight", n_of_m(layer[0].weight) != 0)
+    assert prunecli.export(layer, output="x.onnx", input_shape=(1, 128)).export.sparse_tensors == 1
+    assert hasattr(layer[0], "weight_mask")
 
 
 def test_apex_masks(cli):

@@ -75,9 +75,15 @@ def choose_export(checkpoint: Checkpoint, output: str | None, packs: bool, adds_
         raise InputError(
             f"prunecli cannot write {path.suffix} files. Name a .onnx, .pt2, .pt or .safetensors file, or a folder."
         )
-    own_form = "folder" if checkpoint.folder else next((file.format for file in checkpoint.files), None)
-    is_same = form == own_form and not (packs or adds_keys or checkpoint.unchosen)
+    is_other_folder = path.is_dir() and not checkpoint.folder and not (path / "config.json").exists()
+    if is_other_folder and any(
+        other.name not in ("model.safetensors", "model.packed.safetensors") for other in path.iterdir()
+    ):
+        raise InputError(f"{path} is a folder with other things in it. Name a file inside it, or a new folder.")
     check_replaceable(path, checkpoint, force)
+    # A folder of safetensors keeps its shards and its parts. Anything else gives up one state dict.
+    is_as_wanted = checkpoint.folder and all(file.format == "safetensors" for file in checkpoint.files)
+    is_same = form == "folder" and is_as_wanted and not (packs or adds_keys or checkpoint.unchosen)
     return Destination(path, "same" if is_same else form, force)
 
 
@@ -157,7 +163,7 @@ def publish_with_data(staged: Path, destination: Destination) -> None:
 
 
 def publish(staged: Path, path: Path, force: bool) -> None:
-    """Give a finished file or folder its name."""
+    """Give a finished file or folder its name. It lies in a subfolder of its stage."""
     occupied = os.path.lexists(path) and (not path.is_dir() or any(path.iterdir()))
     if occupied and not force:
         raise InputError(f"{path} already exists. Add --force to replace it.")
@@ -165,7 +171,7 @@ def publish(staged: Path, path: Path, force: bool) -> None:
         staged.replace(path)
         return
     # A folder cannot be renamed over another, so the old one steps aside first.
-    replaced = staged.with_name("replaced")
+    replaced = staged.parent.with_name("replaced")
     try:
         path.rename(replaced)
         staged.rename(path)
@@ -173,4 +179,4 @@ def publish(staged: Path, path: Path, force: bool) -> None:
         if os.path.lexists(replaced) and not os.path.lexists(path):
             replaced.rename(path)
         raise
-    replaced.rename(staged.with_name("discarded"))
+    replaced.rename(replaced.with_name("discarded"))

@@ -106,7 +106,7 @@ def start_draft(
     if form == "same":
         draft = _alike(checkpoint, path, create, room)
     elif form == "folder":
-        weights = path / (packed.FILE_NAME if metadata else "model.safetensors")
+        weights = path / (_stem(checkpoint) + (packed.SUFFIX if metadata else ".safetensors"))
         draft = _converted(checkpoint, create(weights), "safetensors", room, weights, metadata or {})
         _write_side_files(checkpoint, path, [other for other in checkpoint.side_files if not is_index(other)])
         if not checkpoint.folder and checkpoint.state_dicts[0].config:
@@ -117,11 +117,17 @@ def start_draft(
     return replace(draft, finish=lambda manifest: draft.finish(manifest and replace(manifest, config=config)))
 
 
+def _stem(checkpoint: Checkpoint) -> str:
+    """Each library looks for its own name, such as `adapter_model`."""
+    name = Path(checkpoint.state_dicts[0].place).name.partition(".")[0] if checkpoint.folder else "model"
+    return "model" if name == "pytorch_model" else name
+
+
 def _alike(checkpoint: Checkpoint, path: Path, create: Callable[[Path], BinaryIO], room: int) -> Draft:
     assert checkpoint.path is not None
     paths = tuple(path / file.path.relative_to(checkpoint.path) for file in checkpoint.files)
     if checkpoint.folder:  # what is written is unpacked
-        paths = tuple(own.with_name("model.safetensors") if own.name == packed.FILE_NAME else own for own in paths)
+        paths = tuple(own.with_name(own.name.replace(packed.SUFFIX, ".safetensors")) for own in paths)
     layouts = [
         file.lay_out(create(file_path), 0 if index else room)
         for index, (file, file_path) in enumerate(zip(checkpoint.files, paths, strict=True))
@@ -159,8 +165,9 @@ def _converted(
     state_dict = only_state_dict(checkpoint)
     tensors = {key: tensor for key, tensor in state_dict.tensors.items() if key not in state_dict.cached}
     carried: dict[Storage, Storage] = {}
+    earlier = checkpoint.files[0].metadata if checkpoint.files else {}
     if form == "safetensors":
-        targets, layout = safetensors_file.lay_out_new(tensors, metadata, handle, room)
+        targets, layout = safetensors_file.lay_out_new(tensors, {**earlier, **metadata}, handle, room)
     else:
         keys = {storage: str(i) for i, storage in enumerate(dict.fromkeys(t.storage for t in tensors.values()))}
         nodes = {key: tensor_node(tensor, keys[tensor.storage]) for key, tensor in tensors.items()}

@@ -35,7 +35,9 @@ class Manifest:
         def bare(entries: Mapping[str, Any]) -> dict[str, Any]:
             return {name[len(prefix) :]: entry for name, entry in entries.items() if name.startswith(prefix)}
 
-        return replace(self, tensors=bare(self.tensors), slimmed=bare(self.slimmed))
+        return replace(
+            self, tensors=bare(self.tensors), slimmed=bare(self.slimmed), origin={} if prefix else self.origin
+        )
 
     def dumps(self) -> str:
         tensors = {name: pruned._asdict() for name, pruned in self.tensors.items()}

@@ -34,7 +34,7 @@ _ALIGNMENT = 4096
 
 def data_path(model_path: Path) -> Path:
     """Where an output's external data goes."""
-    return model_path.with_name(f"{model_path.name}.data")
+    return model_path.parent / f"{model_path.name}.data"
 
 
 def read(path: Path, file: File, resources: ExitStack) -> WeightsFile:

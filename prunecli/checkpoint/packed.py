@@ -19,7 +19,7 @@ from prunecli.errors import DamagedError, InputError
 
 KEY, VERSION = "prunecli_packed", 1
 VALUES, INDICES = ":values", ":indices"
-FILE_NAME = "model.packed.safetensors"  # in a folder, where other loaders must not take it for the weights
+SUFFIX = ".packed.safetensors"  # in a folder, where other loaders must not take it for the weights
 
 
 class Packing(NamedTuple):

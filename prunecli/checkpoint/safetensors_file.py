@@ -96,7 +96,17 @@ def read(path: Path, file: File) -> WeightsFile:
 
     unchanged = partial(lay_out, records, metadata)
     return WeightsFile(
-        path, "safetensors", state_dicts, (), False, saved_manifest, unchanged, revise, (), packing is not None
+        path,
+        "safetensors",
+        state_dicts,
+        (),
+        False,
+        saved_manifest,
+        unchanged,
+        revise,
+        (),
+        packing is not None,
+        metadata,
     )
 
 

@@ -76,6 +76,7 @@ class WeightsFile:
     revise: Callable[[Revision], tuple[LayOut, bool]]  # also says whether optimizer state was dropped
     cfg: tuple[int | str, ...] = ()  # of a `{cfg, state_dict}` checkpoint
     is_packed: bool = False
+    metadata: Mapping[str, str] = field(default_factory=dict)  # of a safetensors file, less our own
     data_files: tuple[Path, ...] = ()  # that hold an ONNX model's weights
 
 

@@ -50,7 +50,7 @@ MODEL = (
     flag("input_shape", list[str], "SIZES", "With the batch, as 1,3,224,224. Repeat for several inputs."),
     flag("trust_pickle", bool, None, "Open a pickled module, which runs its code."),
     flag("device", str, "DEVICE", "cpu, cuda, mps or auto."),
-    flag("dtype", str, "TYPE", "To compute in; the output keeps its types."),
+    flag("dtype", str, "TYPE", "To compute in, and of an exported graph. A checkpoint keeps its types."),
 )
 DATA = (
     flag("val", str, "DATA", f"Data to score on. {DATA_HELP}"),

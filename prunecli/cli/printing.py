@@ -27,8 +27,9 @@ def run_job(command: str, checkpoints: Sequence[str | None], flags: Mapping[str,
         from prunecli.jobs.pages import check_pages, write_pages
 
         keywords["pictures"] = True
-        inputs = [*checkpoints, *map(keywords.get, ("baseline", "config", "val"))]
-        if failure := _failure_of(partial(check_pages, pages, inputs, bool(flags["force"])), flags["verbose"]):
+        inputs = [*checkpoints, *map(keywords.get, ("baseline", "val"))]
+        spec = keywords.get("config"), bool(flags["no_config"])
+        if failure := _failure_of(partial(check_pages, pages, inputs, *spec, bool(flags["force"])), flags["verbose"]):
             return _finish([failure], flags)
     reports: list[Report] = []
     for checkpoint in checkpoints:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from prunecli.checkpoint.onnx_graph import nodes_of
-from prunecli.deploy.program import Program, Tensors, exporting
+from prunecli.deploy.program import WRAPPED, Program, Tensors, exporting
 from prunecli.deploy.runtime import open_session
 from prunecli.errors import PruneError, some_of
 from prunecli.models.inputs import map_tensors
@@ -19,17 +19,16 @@ from prunecli.models.loader import copy_of
 from prunecli.models.model import Model
 from prunecli.pattern import parse_structured
 from prunecli.reporting.report import TensorReport
-from prunecli.spec import ModelSpec
 from prunecli.usercode import require_package
 
 _ONE_FILE_BYTES = 1_900_000_000  # protobuf stops at 2 GB
 
 
-def for_onnx(model: Model, settings: ModelSpec) -> Model:
+def for_onnx(model: Model) -> Model:
     """ONNX Runtime has few kernels for bfloat16, and float32 holds those weights exactly."""
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require_package(package, "onnx")
-    if settings.dtype == "bfloat16" or all(weight.dtype != torch.bfloat16 for weight in model.module.parameters()):
+    if all(weight.dtype != torch.bfloat16 for weight in model.module.parameters()):
         return model
     examples = map_tensors(model.examples, lambda tensor: tensor.float() if tensor.is_floating_point() else tensor)
     return replace(model, module=copy_of(model.module).float(), examples=examples)
@@ -43,12 +42,13 @@ def write_onnx(program: Program, path: Path) -> None:
         )
         is_large = sum(tensor.nbytes for tensor in program.exported.state_dict.values()) > _ONE_FILE_BYTES
         graph = converted.model.graph
-        names = {
-            str(size): name
-            for value in graph.inputs
-            for size, name in zip(value.shape, ("batch", "sequence"), strict=False)
-            if not isinstance(size, int)
-        }
+        names: dict[str, str] = {}
+        for value, name in zip(graph.inputs, program.input_names, strict=True):
+            for size, meaning in zip(value.shape, ("batch", "sequence"), strict=False):
+                if not isinstance(size, int):
+                    names.setdefault(str(size), f"{name}_{meaning}" if meaning in names.values() else meaning)
+        for value in list(graph.initializers.values()):
+            value.name = value.name.removeprefix(WRAPPED)
         converted.save(path, external_data=is_large)
     model = onnx.load(path, load_external_data=False)
     for node in nodes_of(model.graph):

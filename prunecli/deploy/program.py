@@ -22,6 +22,7 @@ from prunecli.training.evaluation import keeping_modes
 from prunecli.usercode import blame
 
 Tensors = tuple[torch.Tensor, ...]
+WRAPPED = "wrapped_model."  # what `Plain` puts before the weights' names
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
@@ -38,6 +39,7 @@ class Program:
     output_names: Sequence[str]
     cases: Sequence[Case]  # the first is the one that was traced
     is_dynamic: bool
+    has_fixed_length: bool  # although the model itself takes text of any
 
 
 class Plain(nn.Module):
@@ -45,7 +47,7 @@ class Plain(nn.Module):
 
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         super().__init__()
-        self.model = model
+        self.wrapped_model = model
         self.count, self.keys = len(example.args), list(example.kwargs)
         self.constants = [None if _has_tensors(value) else value for value in _flat(example)]
         self.layouts = [_layout(value) for value in _flat(example)]
@@ -56,7 +58,9 @@ class Plain(nn.Module):
             _filled(layout, given) if layout else constant
             for layout, constant in zip(self.layouts, self.constants, strict=True)
         ]
-        return _plain(self.model(*values[: self.count], **dict(zip(self.keys, values[self.count :], strict=True))))
+        return _plain(
+            self.wrapped_model(*values[: self.count], **dict(zip(self.keys, values[self.count :], strict=True)))
+        )
 
 
 def _flat(inputs: Inputs) -> list[Any]:
@@ -111,9 +115,7 @@ def _capture(model: Model) -> Program:
     is_text = takes_tokens(module)
     if is_text and is_dynamic:
         with suppress(Exception):
-            cases.append(
-                case(Inputs(*map_tensors(example.values, lambda t: t[:, :-1].contiguous() if t.ndim == 2 else t)))
-            )
+            cases.append(case(_shortened(example)))
     shapes = tuple(
         {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if len(cases) > 3 and tensor.ndim == 2 else {})
         if is_dynamic and tensor.shape[:1] == (2,)
@@ -134,7 +136,7 @@ def _capture(model: Model) -> Program:
     for graph in (m.graph for m in exported.graph_module.modules() if isinstance(m, torch.fx.GraphModule)):
         for node in graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds paths and lines of the user's code
-    if model.shapes and len(cases) > 3 and not _is_dynamic(exported, 1):
+    if has_fixed_length := len(cases) > 3 and not _is_dynamic(exported, 1):
         cases.pop()
     input_names = [str(name) for name in example.kwargs if torch.is_tensor(example.kwargs[name])]
     output_names = [str(name) for name in _plain(output)] if isinstance(output, Mapping) else []
@@ -144,6 +146,18 @@ def _capture(model: Model) -> Program:
         _names(output_names, "output", len(cases[0].outputs)),
         cases,
         is_dynamic,
+        has_fixed_length,
+    )
+
+
+def _shortened(text: Inputs) -> Inputs:
+    """A decoder's text by more than the encoder's, since the two need not be equally long."""
+
+    def cut(value: Any, count: int) -> Any:
+        return map_tensors(value, lambda tensor: tensor[:, :-count].contiguous() if tensor.ndim == 2 else tensor)
+
+    return Inputs(
+        cut(text.args, 1), {key: cut(value, 1 + key.startswith("decoder")) for key, value in text.kwargs.items()}
     )
 
 

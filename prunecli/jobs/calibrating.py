@@ -37,13 +37,17 @@ def prepare(
     from prunecli.recovery.calibration import Setting, computing
     from prunecli.recovery.effort import EFFORTS
     from prunecli.recovery.samples import draw
-    from prunecli.recovery.survey import take_survey
+    from prunecli.recovery.survey import affordable, take_survey
 
     effort = EFFORTS[pruning.effort]
-    with computing():
+    with computing(model):
         source = open_data(data.calibration, model, data, resources, is_labelled=False)
         samples = draw(source, data.samples, data.batch_size, effort, pruning.seed or 0)
-        return Setting(samples, take_survey(model, samples, model_settings), effort, quiet)
+        survey = take_survey(model, samples, model_settings)
+        if data.samples is None and (count := affordable(samples, survey)) < samples.count:
+            samples = draw(source, count, data.batch_size, effort, pruning.seed or 0)
+            survey = take_survey(model, samples, model_settings)
+        return Setting(samples, survey, effort, quiet)
 
 
 def origin_of(checkpoint: Checkpoint, *settings: object) -> object:

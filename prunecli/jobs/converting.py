@@ -57,10 +57,17 @@ def convert(
         written = replace(checkpoint, state_dicts=(replace(state_dict, tensors=tensors, config=config),))
         if checkpoint.unchosen:
             notes.append(f"Left out: {some_of([other.place for other in checkpoint.unchosen])}.")
+        if (
+            destination.form == "folder"
+            and "architecture" in config
+            and checkpoint.manifest
+            and checkpoint.manifest.slimmed
+        ):
+            notes.append("timm cannot load changed shapes, so load the folder with `prunecli.load`.")
         if destination.form == "folder" and not config:
             notes.append("The folder has no config.json, so loading it needs the model's class.")
     packings = packings if settings.pack else {}
-    exported = Exported(checkpoint.files[0].format if destination.form == "same" else destination.form, len(packings))
+    exported = Exported("folder" if destination.form == "same" else destination.form, len(packings))
     if packings:
         notes.append("prunecli reads the packed file as it is. For other loaders, `prunecli export` unpacks it.")
     if dry_run:

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from prunecli.checkpoint.destination import Destination, choose_export
 from prunecli.checkpoint.reader import Source, open_checkpoint
@@ -37,10 +37,12 @@ def export(
     """Export a checkpoint, or a live module, which is left as it is. The keywords are the command's flags."""
     spec, spec_name = find_spec(config, no_config, quiet)
     settings = inherit(spec.export, spec, Section)
+    if output is not None:  # the spec's options went with the spec's output
+        settings = replace(settings, pack=False, apex_masks=False)
     settings = override(settings, output=output, pack=pack, apex_masks=apex_masks, key=key, seed=seed)
     if checkpoint is None and spec.export.checkpoint is None and spec.sections & {"sparsify", "slim"}:
         raise InputError("The spec's checkpoint is the dense one. Name the pruned one, or set export.checkpoint.")
-    described = model_settings(spec.model, flags)
+    described = model_settings(replace(spec.model, dtype=None), flags)
     source = choose_source(checkpoint, settings, "export")
     selection = inherit(ReportSpec(), replace(spec.sparsify, checkpoint=None, key=None), Selection)
 
@@ -48,7 +50,7 @@ def export(
         opened = open_checkpoint(source, settings.key, resources, quiet)
         if opened.is_onnx:
             raise InputError(f"{opened.source} is exported already. Export the PyTorch checkpoint that it came from.")
-        opened = _without_twins(opened)
+        opened = _without_twins(opened) if opened.path else _with_saved_config(opened, source)
         destination = choose_export(opened, settings.output, settings.pack, settings.apex_masks, force or dry_run)
         protect_inputs(destination, spec_name)
         _check_options(destination, settings.pack, settings.apex_masks, flags.get("dtype"))
@@ -66,7 +68,7 @@ def export(
             from prunecli.jobs.graphs import export_graph
 
             assert model
-            size, exported, notes = export_graph(model, described, before, destination, dry_run, resources)
+            size, exported, notes = export_graph(model, before, destination, dry_run, resources)
         else:
             size, exported, notes = convert(
                 opened, model, before, selection, settings, destination, dry_run, resources, quiet
@@ -92,6 +94,13 @@ def _without_twins(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, state_dicts=chosen, unchosen=(*checkpoint.unchosen, *twins))
 
 
+def _with_saved_config(checkpoint: Checkpoint, module: Any) -> Checkpoint:
+    """A live module's settings as its library would save them."""
+    from prunecli.models.huggingface import saved_config
+
+    return replace(checkpoint, state_dicts=(replace(checkpoint.state_dicts[0], config=saved_config(module)),))
+
+
 def _check_options(destination: Destination, pack: bool, apex_masks: bool, dtype: str | None) -> None:
     if pack and destination.form not in ("safetensors", "folder"):
         raise InputError(
@@ -99,5 +108,7 @@ def _check_options(destination: Destination, pack: bool, apex_masks: bool, dtype
         )
     if apex_masks and (pack or destination.form in ("onnx", "pt2")):
         raise InputError("--apex-masks is for a state dict that Apex ASP loads. Drop --pack, and name a .pt output.")
+    if dtype == "bfloat16" and destination.form == "onnx":
+        raise InputError("ONNX Runtime cannot check a bfloat16 model. Use --dtype float16 or float32.")
     if dtype and destination.form not in ("onnx", "pt2"):
         raise InputError("A converted checkpoint keeps its types. --dtype applies to .onnx and .pt2 outputs.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from torch.nn.utils import prune
 
 from prunecli.checkpoint.destination import Destination, publish_with_data
 from prunecli.checkpoint.reader import open_checkpoint
@@ -16,14 +17,15 @@ from prunecli.jobs.report import describe
 from prunecli.models.model import Model
 from prunecli.pattern import parse_structured
 from prunecli.reporting.report import Exported, Report
-from prunecli.spec import ModelSpec, ReportSpec
+from prunecli.spec import ReportSpec
 
 
 def export_graph(
-    model: Model, described: ModelSpec, measured: Report, destination: Destination, dry_run: bool, resources: ExitStack
+    model: Model, measured: Report, destination: Destination, dry_run: bool, resources: ExitStack
 ) -> tuple[int, Exported, tuple[str, ...]]:
     """Returns the size of the files, what was written, and notes. A dry run does it all in scratch space."""
-    program, notes = capture(for_onnx(model, described) if destination.form == "onnx" else model), []
+    _apply_masks(model.module)
+    program, notes = capture(for_onnx(model) if destination.form == "onnx" else model), []
     staged = (
         Path(resources.enter_context(TemporaryDirectory()), destination.path.name)
         if dry_run
@@ -47,15 +49,29 @@ def export_graph(
         is_two_of_four = any((row.pattern or "").startswith(("m4n2", "m4n1")) for row in rows)
         line = trtexec_line(destination.path, program, is_two_of_four)
         exported = replace(exported, largest_error=error, sparse_tensors=sparse, trtexec=line)
+        if not sparse and any(parse_structured(row.pattern or "") for row in measured.tensors):
+            notes.append(
+                "The graph computes the N:M weights, as weight norm does, so no runtime will see their pattern."
+            )
         if is_two_of_four:
             notes.append(
                 "2:4 gains nothing in ONNX Runtime or on a CPU. TensorRT uses it on NVIDIA GPUs from Ampere on."
             )
     if not program.is_dynamic:
         notes.append("The model's own code runs at one batch size only, so the export's is fixed too.")
+    if program.has_fixed_length:
+        notes.append("The model could be captured at one length of text only. --input-shape sets it.")
     if len(model.copies) > 1 and not model.folder:
         notes.append(f"{model.copies[0].label} was exported, not {model.other_copies}. --key picks another.")
     size = sum(path.stat().st_size for path in staged.parent.iterdir())
     if not dry_run:
         publish_with_data(staged, destination)
     return size, exported, tuple(notes)
+
+
+def _apply_masks(module: torch.nn.Module) -> None:
+    """With torch's pruning hooks, the graph would hold the dense weight and multiply it by its mask."""
+    for layer in module.modules():
+        for hook in list(layer._forward_pre_hooks.values()):
+            if isinstance(hook, prune.BasePruningMethod):
+                prune.remove(layer, hook._tensor_name)

@@ -24,7 +24,7 @@ _SECONDS = 1.0
 
 class Timed(NamedTuple):
     run: Callable[[], object]
-    batch: int
+    shape: tuple[int, ...]  # of the first input
     device: str
 
 
@@ -43,13 +43,14 @@ def measure_latency(
         else:
             threads = settings.threads or cores()
             timed = [_in_onnx_runtime(*subject, described, batch, threads, resources) for subject in subjects]
-        if len({subject.batch for subject in timed}) > 1:
-            raise InputError("The model and the baseline take different batches. Add --batch-size.")
-        with blame(f"Running the model on a batch of {timed[0].batch}"):
+        shape, other = list(timed[0].shape), list(timed[-1].shape)
+        if shape != other:
+            raise InputError(f"The model would run on {shape} and the baseline on {other}. Add --input-shape for both.")
+        with blame(f"Running the model on {shape}"):
             own, *others = time_in_turns([subject.run for subject in timed], _SECONDS)
     baseline: tuple[float | None, float | None, float | None] = others[0][:3] if others else (None, None, None)
     return Latency(
-        own.median, own.low, own.high, *baseline, runtime, timed[0].device, threads, timed[0].batch, own.runs
+        own.median, own.low, own.high, *baseline, runtime, timed[0].device, threads, [*shape, 1][0], own.runs
     )
 
 
@@ -77,7 +78,7 @@ def _in_torch(model: "Model", batch: int | None, resources: ExitStack) -> Timed:
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
 
-    return Timed(run, len(next(tensors_in(inputs.values))), device.type)
+    return Timed(run, tuple(next(tensors_in(inputs.values)).shape), device.type)
 
 
 def _in_onnx_runtime(
@@ -94,7 +95,7 @@ def _in_onnx_runtime(
         from prunecli.deploy.program import capture
 
         path = Path(resources.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
-        program = capture(for_onnx(model, described))
+        program = capture(for_onnx(model))
         write_onnx(program, path)
         shapes = list(model.shapes) or [(1, *tensor.shape[1:]) for tensor in program.cases[0].inputs]
     assert path is not None
@@ -103,6 +104,6 @@ def _in_onnx_runtime(
     first = next(iter(feed.values()), None)
     return Timed(
         lambda: session.run(None, feed),
-        len(first) if first is not None and first.ndim else 1,
+        () if first is None else first.shape,
         "cuda" if device.startswith("cuda") else "cpu",
     )

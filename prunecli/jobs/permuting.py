@@ -100,7 +100,7 @@ def _constraints(
         if name is None:
             continue
         is_sparse = outcome.tally is not None and outcome.tally.nonzero_before < 0.95 * layer.weight.values.numel
-        if is_cautious and (layer.is_excluded or is_sparse):
+        if is_cautious and (layer.is_excluded or layer.skipped == "not included" or is_sparse):
             reason = (
                 f"a layer that is {'sparse already' if is_sparse else 'excluded'} has them; --permute overrides this"
             )

@@ -82,7 +82,7 @@ def report(
     is_timed = settings.latency or settings.max_latency is not None
     if (runtime or threads) and not is_timed:
         raise InputError("--runtime and --threads say how to time the model. Add --latency.")
-    check_pages([html, markdown], [source, settings.baseline, spec_name, data_settings.val], force)
+    check_pages([html, markdown], [source, baseline, flags.get("val")], config, no_config, force)
 
     def measure(opened: Checkpoint, model: "Model | None", settings: ReportSpec) -> Report:
         opened, macs = with_model(opened, model)
@@ -97,6 +97,10 @@ def report(
 
     with ExitStack() as resources:
         opened = open_checkpoint(source, settings.key, resources, quiet)
+        if opened.is_onnx and not (settings.check or settings.max_density or include or exclude):
+            settings = replace(
+                settings, include=(), exclude=(), parameters=(), axes={}
+            )  # they name the checkpoint's layers
         if settings.max_drop is None:
             data_settings = scorable(opened, data_settings, flags)
         needs_model = data_settings.val is not None or (is_timed and not opened.is_onnx)
@@ -112,7 +116,7 @@ def report(
             dense = measure(*subjects[1], ReportSpec())
             result, baseline_pair = replace(result, before=dense.totals, metrics_before=dense.metrics), (other, dense)
         if is_timed:
-            timed = measure_latency(subjects, settings, model_settings, data_settings.batch_size)
+            timed = measure_latency(subjects, settings, model_settings, flags.get("batch_size"))
             result = replace(result, latency=timed, notes=(*result.notes, *_speed_notes(result)))
         if pictures or html or markdown:
             result = replace(result, pictures=pictures_of(opened, result, baseline_pair))

@@ -1,7 +1,7 @@
 """Dividing a model into the blocks that it repeats, by its structure alone."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -34,6 +34,10 @@ def _is_stack(path: str, module: nn.Module) -> bool:
 
 def _matrices(module: nn.Module) -> int:
     return sum(parameter.ndim > 1 for parameter in module.parameters())
+
+
+def within(block: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if not block or name.startswith(f"{block}.")]
 
 
 def own_matrices(module: nn.Module) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """Hugging Face models: building them, their names on disk, and the config keys that set MLP widths."""
 
 import copy
+import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -136,6 +137,13 @@ def as_on_disk(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[s
     model: Any = module
     with torch.no_grad():
         return dict(revert_weight_conversion(model, dict(tensors)))
+
+
+def saved_config(module: Any) -> dict[str, Any]:
+    """As in config.json; empty for a model of another kind."""
+    if not is_hugging_face(module):
+        return {}
+    return {**json.loads(module.config.to_json_string()), "architectures": [type(module).__name__]}
 
 
 def width_settings(config: Mapping[str, Any]) -> dict[str, int]:

@@ -97,8 +97,9 @@ def read_weight(module: nn.Module, binding: Binding, key: str, tensor: torch.Ten
         )
     if key not in binding.pieces:
         return to_torch(saved[binding.keys[key]]) if key in binding.keys else tensor.detach()
+    kind = torch.int32 if tensor.numel() < 1 << 31 else torch.int64
     # Saving the elements' own indices shows where each piece belongs.
-    indices = huggingface.as_on_disk(module, {key: torch.arange(tensor.numel()).view(tensor.shape)})
+    indices = huggingface.as_on_disk(module, {key: torch.arange(tensor.numel(), dtype=kind).view(tensor.shape)})
     whole = torch.empty(tensor.numel(), dtype=getattr(torch, saved[binding.pieces[key][0]].dtype.name))
     for piece, index in zip(binding.pieces[key], indices.values(), strict=True):
         whole[index] = to_torch(saved[piece]).to(whole.dtype)

@@ -19,10 +19,10 @@ def as_stored(
     values = {copy.keys[key]: value for key, value in weights.items() if key in copy.keys}
     for key in copy.pieces.keys() & weights.keys():
         values |= zip(copy.pieces[key], huggingface.as_on_disk(model.module, {key: weights[key]}).values(), strict=True)
-    return {key: _as_type(value.detach(), copy.state_dict.tensors[key]) for key, value in values.items()}
+    return {key: as_type(value.detach(), copy.state_dict.tensors[key]) for key, value in values.items()}
 
 
-def _as_type(value: torch.Tensor, saved: Tensor) -> torch.Tensor:
+def as_type(value: torch.Tensor, saved: Tensor) -> torch.Tensor:
     dtype = getattr(torch, saved.dtype.name)
     if dtype.is_floating_point and dtype.itemsize < value.dtype.itemsize:  # a finite number stays finite
         value = value.where(value.isinf(), value.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max))
@@ -53,5 +53,5 @@ def shared_with_copies(model: Model, changes: Mapping[str, Tensor], copies: list
                 own, new = copy.state_dict.tensors[own_key], result.get(saved[key], saved[key])
                 if own not in result and own != saved[key]:
                     is_alike = own.dtype is new.dtype and key in changes
-                    result[own] = new if is_alike else from_torch(_as_type(to_torch(new), own))
+                    result[own] = new if is_alike else from_torch(as_type(to_torch(new), own))
     return result

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -43,8 +43,11 @@ class Setting:
 
 
 @contextmanager
-def computing() -> Iterator[None]:
-    with torch.no_grad(), own_randomness(), reusing_memory():
+def computing(model: Model) -> Iterator[None]:
+    # cuDNN's recurrent layers have no gradients in eval mode.
+    is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in model.module.modules())
+    kernels = torch.backends.cudnn.flags(enabled=False) if is_recurrent else nullcontext()
+    with torch.no_grad(), own_randomness(), reusing_memory(), kernels:
         seed_everything(0)  # some models draw numbers even in eval mode
         yield
 
@@ -67,7 +70,7 @@ def calibrate(
     folder = resources.enter_context(journal_folder(output)) if output else None
     journal = open_journal(folder, _identity(brief, setting, origin) if folder else "", resources)
     resumed = sum(entry["block"] is not None for entry in journal.entries)
-    with computing(), progress("Calibrating", workload.total, setting.quiet) as advance:
+    with computing(model), progress("Calibrating", workload.total, setting.quiet) as advance:
         twins = make_twins(model, survey.runner, brief.first_cut, brief.changeable)
         outputs = Pass(twins, brief, samples, survey, setting.effort, workload, journal, advance).run()
         agreement, error = _compare(outputs, samples)

@@ -38,7 +38,7 @@ def removal_costs(readers: Sequence[Reader], count: int, fixed: torch.Tensor) ->
         costs.append(in_turn[is_cheap])
         alive = alive[stays]
     scores = np.empty(count)
-    rising = np.sort(torch.cat(costs).double().nan_to_num().cpu().numpy())
+    rising = np.sort(torch.cat(costs).cpu().double().nan_to_num().numpy())
     scores[torch.cat(order).cpu().numpy()] = (rising + 1e-30) * (1 + 1e-9 * np.arange(count))
     return scores
 

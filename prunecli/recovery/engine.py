@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from prunecli.data.source import derive_seed
-from prunecli.models.blocks import find_blocks
+from prunecli.models.blocks import find_blocks, within
 from prunecli.models.inputs import Inputs, map_tensors
 from prunecli.recovery import layers
 from prunecli.recovery.brief import Brief
@@ -22,7 +22,7 @@ from prunecli.recovery.journal import Journal
 from prunecli.recovery.refinement import Block, Example, refine
 from prunecli.recovery.samples import Samples, real_tokens
 from prunecli.recovery.survey import Survey
-from prunecli.recovery.tasks import task_for
+from prunecli.recovery.tasks import task_for, without_removed
 from prunecli.recovery.twins import Twins
 from prunecli.recovery.walk import Place, Walk, stations
 from prunecli.recovery.workload import Workload
@@ -146,6 +146,12 @@ class Pass:
         # A weight that is used again must not learn to undo the errors that precede its first use.
         is_wanted = use.name in self.brief.indices or self.survey.visits[use.name, use.start] <= 1
         is_aligned = pair.dense.place == pair.pruned.place and not use.is_routed and len(use.x) == len(dense.x)
+        if (
+            not is_aligned
+            and pair.dense.place == pair.pruned.place
+            and (narrowed := without_removed(dense, self.brief)) is not None
+        ):
+            return layers.Sighting(use._replace(x=narrowed), dense, None)  # the dense model's rows do as well
         return layers.Sighting(use, dense if is_wanted and is_aligned else None, pair.real)
 
     def _fit_layer(self, fit: Sequence[layers.Sighting], held: Sequence[layers.Sighting]) -> None:
@@ -164,6 +170,7 @@ class Pass:
             self._errors.setdefault(use.name, []).append(errors)
         if self._shared.evidence.problem.statistics.is_projected or use.convolution:
             self._shared = None
+        self.twins.round(use.name, use.weight, use.bias if task.shifts_bias else None)
         self._changed.add(use.name)
 
     def _correct(self, place: Place, here: Sequence[Walk]) -> None:
@@ -173,13 +180,14 @@ class Pass:
             layers.correct_norm(
                 [cast(Norm, p.pruned.event) for p in pairs], [cast(Norm, p.dense.event) for p in pairs], kept
             )
+            self.twins.round(place.name, *cast(Norm, pairs[0].pruned.event)[1:3])
             self._changed.update({place.name, place.name.removesuffix("mean") + "var"} & self.brief.changeable)
         _advance(here)
 
     def _leave(self, place: Place, here: Sequence[Walk]) -> None:
         twins, path = self.twins, place.name
         self._shared, entries, errors = None, self._entries.pop(path, {}), None
-        own = [name for name in twins.pruned_tensors if f".{name}".startswith(f".{path}.") or not path]
+        own = within(path, twins.pruned_tensors)
         block = Block(
             twins,
             twins.pruned.get_submodule(path),
@@ -208,7 +216,7 @@ class Pass:
                 examples[is_held].append(
                     Example(entries[pruned], cast(Exit, pruned.event).output, cast(Exit, dense.event).output, real)
                 )
-        if not all(examples):
+        if not (all(examples) and block.tensors):
             return None
         steps, work = self.workload.steps[place.name], self.workload.step_work[place.name]
         return refine(block, *examples, steps, derive_seed(self.brief.seed, self._exits), lambda: self.advance(work))

@@ -63,8 +63,8 @@ def open_journal(folder: Path | None, identity: str, resources: ExitStack) -> Jo
 
 @contextmanager
 def journal_folder(output: Path) -> Iterator[Path]:
-    """Hidden beside the output. It outlasts an interruption or a full disk, and nothing else."""
-    folder = output.with_name(f".{output.name}.calibrating")
+    """Hidden beside the output. It outlasts any run that finishes a block but not the output."""
+    folder = output.absolute().parent / f".{output.absolute().name}.calibrating"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         try:
@@ -79,9 +79,6 @@ def journal_folder(output: Path) -> Iterator[Path]:
         try:
             yield folder
             is_wanted = False
-        except InputError:
-            is_wanted = False
-            raise
         finally:
             if not (is_wanted and (folder / "0").exists()):
                 shutil.rmtree(folder, ignore_errors=True)

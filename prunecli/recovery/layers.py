@@ -198,11 +198,11 @@ def correct_norm(pruned: Sequence[Norm], dense: Sequence[Norm], kept: torch.Tens
 
 def _moments(norms: Sequence[Norm]) -> tuple[torch.Tensor, torch.Tensor]:
     centre, count = norms[0].mean.float(), 0
-    sums = torch.zeros(2, len(centre), dtype=torch.float64, device=centre.device)
+    sums = torch.zeros(2, len(centre), dtype=torch.float64)
     for norm in norms:
         rows = norm.x.movedim(1, -1).reshape(-1, len(centre))
         rows = rows[:: max(len(rows) * len(norms) // 65_536, 1) | 1] - centre
-        sums += torch.stack([rows.sum(0), rows.square().sum(0)])
+        sums += torch.stack([rows.sum(0), rows.square().sum(0)]).cpu()
         count += len(rows)
     offset = sums[0] / count
-    return centre + offset, (sums[1] / count - offset.square()).clamp_min(0)
+    return centre + offset.to(centre), (sums[1] / count - offset.square()).clamp_min(0).to(centre)

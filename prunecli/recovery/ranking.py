@@ -47,7 +47,7 @@ def reconstruction_scores(
         if (own := readers.pop(group)) or fixed[group].any():
             costs[group] = removal_costs(own, len(group.channels), fixed[group])
 
-    with computing(), progress("Ranking channels", len(names), setting.quiet) as advance:
+    with computing(model), progress("Ranking channels", len(names), setting.quiet) as advance:
         twins = make_twins(model, runner, lambda dense: {}, ())
         twins.load(twins.dense_tensors, {})
         with blame(f"Running the model on {setting.samples.name}"):

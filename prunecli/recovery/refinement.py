@@ -1,9 +1,11 @@
 """Gradient steps on one block, from the pruned model's inputs towards the dense model's outputs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, islice
+from math import inf
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from prunecli.models.inputs import Inputs, map_tensors
+from prunecli.models.inputs import Inputs, map_tensors, tensors_in
 from prunecli.recovery.descent import descend, floats_in, squared_error
 from prunecli.recovery.energy import Energy
 from prunecli.recovery.events import watching
@@ -19,6 +21,7 @@ from prunecli.recovery.layers import Errors
 from prunecli.recovery.twins import Twins
 
 _RATE = 0.012
+_POSITIONS, _MOST_PARTS = 640, 4
 
 
 class Example(NamedTuple):
@@ -56,15 +59,40 @@ def refine(
     def held_error() -> float:
         return fmean(float(block.error(example)) for example in held)
 
-    with watching(block.twins.pruned, energy := Energy(block.tensors)):
-        if not abs(held_error() - before) < 0.05 * before:  # it keeps state between calls, or is exact already
-            return None
+    again = inf
+    with suppress(Exception), watching(block.twins.pruned, energy := Energy(block.tensors)):
+        again = held_error()
+    if not abs(again - before) < 0.05 * before:  # it needs its surroundings, or is exact already
+        return None
+
+    parts = _parts(fit[0])
 
     def losses() -> Iterator[Callable[[], torch.Tensor]]:
-        turns = (np.random.default_rng([seed, turn]).permutation(len(fit)) for turn in count())
-        for index in islice(chain.from_iterable(turns), steps):
-            yield partial(block.error, fit[index])
-            advance()
+        turns = (np.random.default_rng([seed, turn]).permutation(len(fit) * parts) for turn in count())
+        for step, index in enumerate(islice(chain.from_iterable(turns), steps * parts)):
+            yield partial(block.error, _part(fit[index // parts], index % parts, parts))
+            if step % parts == 0:
+                advance()
 
-    after = descend(block.tensors, energy.amplitudes(), losses(), steps, _RATE, held_error, before)
+    rate = _RATE * min(parts, 2)  # with many positions there is no fear of fitting the samples alone
+    after = descend(block.tensors, energy.amplitudes(), losses(), steps * parts, rate, held_error, before)
     return Errors(before**0.5, after**0.5)
+
+
+def _parts(example: Example) -> int:
+    """A few large feature maps give as good a gradient as a batch of them, so the same work makes more steps."""
+    tensors = list(tensors_in((example.inputs.values, example.target)))
+    if not all(tensor.ndim == 4 and len(tensor) == len(tensors[0]) for tensor in tensors):
+        return 1
+    return max(min(min(tensor[:, 0].numel() for tensor in tensors) // _POSITIONS, len(tensors[0]), _MOST_PARTS), 1)
+
+
+def _part(example: Example, index: int, parts: int) -> Example:
+    def some(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.tensor_split(min(parts, len(tensor)))[index % len(tensor)]
+
+    return (
+        Example(Inputs(*map_tensors(example.inputs.values, some)), None, map_tensors(example.target, some), None)
+        if parts > 1
+        else example
+    )

@@ -68,7 +68,7 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
 
 
 def _from_loader(data: Data, count: int) -> Samples:
-    """Its first batches. If there are few, each lends its last samples."""
+    """Its first batches. If there are few, the first lends some samples to be held out."""
     batches, sizes = [], [0]
     with blame(f"Reading from {data.name}"):
         for batch in islice(data.loader or (), count):
@@ -78,7 +78,7 @@ def _from_loader(data: Data, count: int) -> Samples:
                 sizes[-1] -= sum(sizes) - count
                 batches[-1] = _rows(batches[-1], sample_count(batch), slice(sizes[-1]))
                 break
-    held = len(batches) // _HELD_OUT_EVERY
+    held = len(batches) // _HELD_OUT_EVERY or int(len(batches) > 1 and sizes[1] == 1)
     if held:
         return Samples(data.name, batches[held:], batches[:held], sum(sizes), sum(sizes[: held + 1]))
     size, held = sizes[1], max(min(sum(sizes) // _HELD_OUT_EVERY, sizes[1] - 1), 1)
@@ -87,7 +87,12 @@ def _from_loader(data: Data, count: int) -> Samples:
 
 
 def _rows(inputs: Inputs, size: int, rows: slice) -> Inputs:
-    return Inputs(*map_tensors(inputs.values, lambda tensor: tensor[rows] if tensor.shape[:1] == (size,) else tensor))
+    def some(value: Any) -> Any:
+        if isinstance(value, list) and len(value) == size:  # samples of different sizes
+            return value[rows]
+        return map_tensors(value, lambda tensor: tensor[rows] if tensor.shape[:1] == (size,) else tensor)
+
+    return Inputs(tuple(map(some, inputs.args)), {key: some(value) for key, value in inputs.kwargs.items()})
 
 
 def real_tokens(inputs: Inputs, device: torch.device) -> torch.Tensor | None:

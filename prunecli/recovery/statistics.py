@@ -39,11 +39,10 @@ class Statistics:
 
     def pull(self, dense: torch.Tensor, arithmetic: torch.dtype) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """(XᵀD Wᵀ)ᵀ and the mean of D Wᵀ."""
-        if self.cross is None or self.drift_mean is None:
-            return None, None
-        if self.is_projected:
-            return self.cross.mT, self.drift_mean
-        return (dense.to(arithmetic) @ self.cross.mT.to(arithmetic)).float(), self.drift_mean @ dense.mT
+        if self.drift_mean is None or self.is_projected:
+            return None if self.cross is None else self.cross.mT, self.drift_mean
+        pull = None if self.cross is None else (dense.to(arithmetic) @ self.cross.mT.to(arithmetic)).float()
+        return pull, self.drift_mean @ dense.mT
 
 
 def widest(device: torch.device) -> int:
@@ -69,23 +68,23 @@ def gather(name: str, batches: Iterable[Rows], dense: torch.Tensor, is_centred: 
         if is_centred:
             x = x.addcmul(weights, guess, value=-1)
             total += weights.mT @ x
+        if drift is not None:
+            drift = _product(drift, narrow.mT) if is_projected else drift
+            drift_total = drift_total + (weights.mT @ drift).float() * is_centred
         if is_wide:
             gram += x.float().square().sum(1)
             continue
         for start in range(0, columns, _PANEL):  # the upper triangle is enough
             gram[:, start : start + _PANEL, start:] += _product(x[..., start : start + _PANEL].mT, x[..., start:])
         if drift is not None:
-            drift = _product(drift, narrow.mT) if is_projected else drift
             cross = _product(x.mT, drift).float() if cross is None else cross.add_(_product(x.mT, drift))
-            drift_total = drift_total + (weights.mT @ drift).float() * is_centred
-    offset, drift_mean = total / mass, None
+    offset, drift_mean = total / mass, drift_total / mass if drift_total.ndim else None
     if is_wide:
         gram = gram / mass - offset[:, 0].square()
     else:
         gram = gram.triu_().div_(mass)
         gram = gram.add(gram.triu(1).mT).baddbmm_(offset.mT, offset, alpha=-1)
-    if cross is not None:
-        drift_mean = drift_total / mass
+    if cross is not None and drift_mean is not None:
         cross = cross.div_(mass).baddbmm_(offset.mT, drift_mean, alpha=-1)
     result = Statistics(count, gram, guess + offset, cross, drift_mean, is_projected)
     if not result.energy.isfinite().all():

@@ -27,6 +27,7 @@ from prunecli.training.evaluation import describe_batch
 from prunecli.training.objective import CPU_BFLOAT16_FROM
 from prunecli.usercode import blame
 
+_HELD_ELEMENTS, _FEWEST_SAMPLES = 3 << 27, 8
 _TOLERANCE = 0.05  # of the outputs' spread; pruning itself moves them several times as far
 
 
@@ -57,6 +58,13 @@ class Survey:
     @property
     def macs(self) -> int:
         return sum(layer.macs * self.visits[place] for place, layer in self.layers.items())
+
+
+def affordable(samples: Samples, survey: Survey) -> int:
+    """How many samples' activations are reasonable to hold at once. A model's head gets them one batch at a time."""
+    sizes = list(survey.elements.values())
+    each = max(sizes[:-1] or sizes, default=1) * len(samples.held) / samples.held_count
+    return max(int(_HELD_ELEMENTS / max(each, 1)), _FEWEST_SAMPLES)
 
 
 def take_survey(model: Model, samples: Samples, settings: ModelSpec) -> Survey:
@@ -119,9 +127,8 @@ def _survey(model: Model, runner: Runner, batch: Inputs) -> Survey:
             survey.normalised[event.after] = event.name
         else:
             shape = arranged(event.weight, event.convolution).flatten(2).shape
-            layer = survey.layers[event.name, event.start] = LayerSurvey(
-                block, row_count(event.x, event.convolution), *shape
-            )
+            layer = LayerSurvey(block, row_count(event.x, event.convolution), *shape)
+            survey.layers.setdefault((event.name, event.start), layer)
             if block is not None:
                 survey.elements[block] = max(survey.elements[block], event.x.numel(), layer.macs // layer.columns)
 

@@ -1,5 +1,7 @@
 """What to do with a weight, given how the model turns out to use it."""
 
+import torch
+
 from prunecli.recovery.brief import Brief
 from prunecli.recovery.energy import input_axis
 from prunecli.recovery.events import Use
@@ -24,3 +26,12 @@ def task_for(use: Use, twins: Twins, brief: Brief, survey: Survey) -> Task | Non
     shifts_bias = use.bias is not None and any(use.bias is bias or use.bias._base is bias for bias in biases)
     is_centred = shifts_bias or survey.normalised.get(use.name) in brief.statistics
     return Task(goal, weight, indices, shifts_bias, is_centred, brief.importance)
+
+
+def without_removed(dense: Use, brief: Brief) -> torch.Tensor | None:
+    """A dense layer's input with only the channels that stay. None if it loses none, or has groups."""
+    goal = brief.goals.get(dense.name)
+    kept = brief.indices.get(dense.name, {}).get(goal.kind.axis or 0) if goal else None
+    if kept is None or (dense.convolution and dense.convolution.groups > 1):
+        return None
+    return dense.x.index_select(1 if dense.convolution else -1, kept.to(dense.x.device))

@@ -1,7 +1,7 @@
 """The dense model and the pruned one, side by side. The user's module is never touched."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
@@ -11,7 +11,7 @@ from prunecli.models.binding import first_names
 from prunecli.models.loader import copy_of
 from prunecli.models.model import Model, read_weight, stand_in
 from prunecli.models.resize import assign
-from prunecli.models.saving import as_stored
+from prunecli.models.saving import as_stored, as_type
 from prunecli.recovery.events import Entry, Event, Exit
 from prunecli.recovery.journal import Journal
 from prunecli.recovery.runner import Runner
@@ -35,6 +35,10 @@ def skeleton(model: Model, runner: Runner) -> nn.Module:
 
 def read_values(model: Model, names: Iterable[str], changes: Mapping[str, Tensor], runner: Runner) -> Values:
     binding, tensors = model.copies[0].with_tensors(changes), first_names(model.module)
+    # What was repaired has its mask in it already.
+    binding = replace(
+        binding, masks={name: mask for name, mask in binding.masks.items() if binding.keys[name] not in changes}
+    )
     return {name: runner.placed(read_weight(model.module, binding, name, tensors[name])) for name in names}
 
 
@@ -75,6 +79,12 @@ class Twins:
 
     def is_stored(self, name: str, finished: Mapping[str, Tensor]) -> bool:
         return any(key in finished for key in self.model.copies[0].saved_keys(name))
+
+    def round(self, name: str, *tensors: torch.Tensor | None) -> None:
+        """To the type that the checkpoint has for `name`, so that later layers see what will be written."""
+        binding = self.model.copies[0]
+        for tensor in (tensor for tensor in tensors if tensor is not None):
+            tensor.copy_(as_type(tensor, binding.state_dict.tensors[binding.saved_keys(name)[0]]))
 
     def store(self, names: Sequence[str], journal: Journal, entry: object) -> None:
         """Write these to the journal, and go on with the values as the checkpoint's types round them."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from prunecli.recovery.events import Entry, Event, Exit, Listener, Use
+from prunecli.recovery.events import Entry, Event, Exit, Listener, Norm, Use
 
 
 class Place(NamedTuple):
@@ -68,6 +68,17 @@ def stations(walks: Sequence[Walk], order: Mapping[str, int]) -> Iterator[tuple[
 
     Walks part only where the model branches on values. Those further behind go first, so that they meet again.
     """
+    owners = {_owner(name): index for name, index in reversed(list(order.items()))}
+
+    def rank(place: Place) -> tuple[float, ...]:
+        # A stack of experts is used one expert after another, each with all its weights.
+        owner = owners.get(_owner(place.name), 0) if place.kind in (Use, Norm) else 0
+        return place.kind is Entry, place.kind is Exit, owner, place.start, order.get(place.name, 0)
+
     while places := [walk.place for walk in walks if walk.place]:
-        first = min(places, key=lambda p: (p.kind is Entry, p.kind is Exit, p.start, order.get(p.name, 0)))
+        first = min(dict.fromkeys(places), key=rank)
         yield first, [walk for walk in walks if walk.place == first]
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]

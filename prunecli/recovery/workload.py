@@ -10,6 +10,7 @@ from math import ceil
 import torch
 
 from prunecli.models.binding import first_names
+from prunecli.models.blocks import within
 from prunecli.models.model import Model
 from prunecli.recovery.brief import Brief
 from prunecli.recovery.effort import Effort
@@ -18,7 +19,7 @@ from prunecli.recovery.runner import Runner
 from prunecli.recovery.samples import Samples
 from prunecli.recovery.survey import LayerSurvey, Survey
 
-_VIEW_ELEMENTS = 1 << 28  # in one activation of all views
+_VIEW_ELEMENTS = 3 << 26  # in one activation of all views
 _VALUES_PER_WEIGHT = 100
 _FEWEST_STEPS, _FEWEST_VIEWS = 24, 3  # the latter as far as steps go
 # What work other than large products costs, in multiply-accumulates of those.
@@ -50,7 +51,9 @@ def plan_work(model: Model, brief: Brief, samples: Samples, survey: Survey, effo
     blocks = blocks[: blocks.index(last_block) + 1] if last_block in blocks else blocks
     views = _views(model, survey, blocks, batches, samples.views if is_repairing else 1)
 
-    forward, weights = dict.fromkeys(blocks, 0), dict.fromkeys(blocks, 0)
+    sizes = {name: tensor.numel() for name, tensor in first_names(model.module).items()}
+    forward = dict.fromkeys(blocks, 0)
+    weights = {block: sum(sizes[name] for name in within(block, brief.goals)) for block in blocks}
     layers, solving_memory = {}, 0
     for place, layer in survey.layers.items():
         if layer.block not in (None, *blocks):
@@ -61,7 +64,6 @@ def plan_work(model: Model, brief: Brief, samples: Samples, survey: Survey, effo
         solving_memory = max(solving_memory, is_fitted * (24 * layer.groups * layer.columns**2 + 56 * size))
         if layer.block is not None:
             forward[layer.block] += _forward(layer)
-            weights[layer.block] += size * is_fitted
     steps = {
         block: max(effort.passes * batches * max(samples.views, _FEWEST_VIEWS), _FEWEST_STEPS)
         for block in blocks
@@ -70,7 +72,6 @@ def plan_work(model: Model, brief: Brief, samples: Samples, survey: Survey, effo
     step_work = {block: 3 * forward[block] + 2 * _PER_WEIGHT * weights[block] for block in blocks}
     distilling_steps = effort.distilling_passes * batches * can_judge
 
-    sizes = {name: tensor.numel() for name, tensor in first_names(model.module).items()}
     held = sum(size for name, size in sizes.items() if distilling_steps or name not in model.absent)
     changing = sum(sizes[name] for name in brief.goals if distilling_steps or name not in model.absent)
     in_block = max((sum(sizes[name] for name in names) for names in model.on_disk.values()), default=0)
@@ -118,7 +119,7 @@ def _last_block(survey: Survey, brief: Brief) -> str | None:
     for name, is_exit in reversed(survey.sequence):
         if is_exit:
             found = name
-        elif name in brief.changeable:
+        if within(name, brief.goals) if is_exit else name in brief.changeable:
             break
     return found if found is not None and survey.visits[found, 0.0] == 1 else None
 
