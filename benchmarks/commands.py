@@ -76,9 +76,7 @@ def gate(work):
     for index in range(1, 50):
         shutil.copyfile(folder / "0.pt", folder / f"{index}.pt")
     command = [PRUNECLI, "report", *sorted(folder.iterdir()), "--check", "2:4", "--no-config", "-q"]
-    print(
-        f"\n50 ResNet-18 files, checked with a Markdown page: {time_command([*command, '--markdown', work / 'page.md'])}"
-    )
+    print(f"\n50 ResNet-18 files, with a Markdown page: {time_command([*command, '--markdown', work / 'page.md'])}")
     remove(folder)
 
 

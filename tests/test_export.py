@@ -15,7 +15,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
-from oracles import ROOT, Net, holds, measured_run, n_of_m, randomised, same, save
+from oracles import ROOT, SIGNAL_NET, Net, SignalNet, holds, measured_run, n_of_m, randomised, same, save
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from test_calibration import MODEL, Residual, error
@@ -93,6 +93,14 @@ def test_a_live_module_with_several_inputs_and_outputs_is_left_as_it_is():
     assert torch.allclose(torch.export.load("x.pt2").module()(x, y)["sum"], model(x, y)["sum"]) and model.training
     fixed = Wired(lambda m, x: m.a(x.view(4)), a=nn.Linear(4, 3))
     assert prunecli.export(fixed, output="fixed.pt2", input_shape=(1, 4)).export.dynamic_batch is False
+
+
+def test_a_batch_size_that_is_taken_with_len(cli):
+    save((model := SignalNet().eval()).state_dict())
+    cli.json("export", "model.pt", "--model", SIGNAL_NET, "--input-shape", "1,1,60", "-o", "x.onnx")
+    cli.json("export", "model.pt", "--model", SIGNAL_NET, "--input-shape", "1,1,60", "-o", "x.pt2")
+    torch.testing.assert_close(run_onnx("x.onnx", x := torch.randn(40, 1, 60))[0], model(x), atol=1e-4, rtol=1e-4)
+    assert str(ROOT).encode() not in Path("x.pt2").read_bytes()
 
 
 def test_a_model_that_cannot_be_exported_leaves_nothing():

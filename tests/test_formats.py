@@ -253,6 +253,11 @@ def test_released_formats_still_open(cli, name):
     assert same(load_file("dense.safetensors")["fc.weight"], torch.arange(1.0, 129).reshape(8, 16))
 
 
+def test_removed_values_of_a_calibrated_run_still_open(cli):
+    cli.json("restore", ROOT / "tests/fixtures/removed-v2.safetensors", "-o", "dense.safetensors")
+    assert same(load_file("dense.safetensors")["weight"], torch.arange(1.0, 129).reshape(8, 16))
+
+
 @pytest.mark.parametrize(
     ("manifest", "code"),
     [('{"version": 99}', 2), ("[" * 100_000, 0), ('{"version":1,"spec":{},"tensors":{"fc.weight":[7]}}', 0)],

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
+from functools import partial
 from io import StringIO
 from typing import Any
 
@@ -129,10 +130,17 @@ def _capture(model: Model) -> Program:
     is_plain = is_plain and all(
         p.kind != p.VAR_POSITIONAL for p in inspect.signature(module.forward).parameters.values()
     )
+    export = partial(
+        torch.export.export, module if is_plain else plain, tensors, dynamic_shapes=shapes if is_plain else (shapes,)
+    )
     with exporting("torch.export"):
-        exported = torch.export.export(
-            module if is_plain else plain, tensors, dynamic_shapes=shapes if is_plain else (shapes,)
-        )
+        try:
+            exported = export(strict=False)
+        except Exception as error:
+            try:  # it reads the code itself, and so knows `len(x)` for the batch size
+                exported = export(strict=True)
+            except Exception:
+                raise error from error.__cause__
     for graph in (m.graph for m in exported.graph_module.modules() if isinstance(m, torch.fx.GraphModule)):
         for node in graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds paths and lines of the user's code

@@ -65,7 +65,9 @@ def permuted(
             raise
         return replace(prepared, notes=(f"No channels were permuted. {str(error).partition(chr(10))[0]}",))
     amplitudes = input_amplitudes(model, setting.survey.runner, setting.samples) if setting else {}
-    found = find_reordering(model, graph, patterns, amplitudes, fixed, settings.effort, settings.seed or 0, quiet)
+    # The fit that follows moves the weights anyway, and wants the time.
+    effort = "light" if setting and settings.effort == "default" else settings.effort
+    found = find_reordering(model, graph, patterns, amplitudes, fixed, effort, settings.seed or 0, quiet)
 
     indices, new = indices_for(graph, found.choice), dict[Tensor, Tensor]()
     notes: tuple[str, ...] = ()

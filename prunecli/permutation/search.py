@@ -12,10 +12,14 @@ from prunecli.workers import Task, run_tasks
 Columns = NDArray[np.uint8]  # (columns, rows)
 Order = NDArray[np.int64]
 
-# For one matrix, in bytes compared: a floor, and more for each element.
-_WORK = {"fast": (1 << 28, 1 << 11), "default": (1 << 31, 1 << 14), "best": (1 << 34, 1 << 17)}
+# For one matrix: a floor of bytes compared, more for each element, and the most sweeps that are worth making.
+_WORK = {
+    "fast": (1 << 28, 1 << 11, 1 << 10),
+    "light": (1 << 31, 1 << 14, 1 << 13),
+    "default": (1 << 33, 1 << 14, 6000),
+    "best": (1 << 34, 1 << 17, 1 << 16),
+}
 _MOST_WORK = 1 << 9  # times the floor
-_MOST_SWEEPS = 1 << 13
 _PAIR_OVERHEAD = 64  # what trying a swap costs beside its bytes
 _TILE_BYTES = 1 << 19  # of columns that are annealed together; with their thresholds they stay in cache
 _NARROWEST_TILE = 256
@@ -40,11 +44,9 @@ def search(columns: Columns, n: int, m: int, effort: str, seed: int) -> Order:
     count, rows = columns.shape
     generator, order = np.random.default_rng(seed), np.arange(count)
     tiles = ceil(count / max(_TILE_BYTES // rows, _NARROWEST_TILE, 2 * m))
-    floor, per_element = _WORK[effort]
+    floor, per_element, most_sweeps = _WORK[effort]
     work = min(floor + per_element * columns.size, floor * _MOST_WORK)
-    sweeps = max(
-        min(work * 2 * tiles // (count**2 * (rows + _PAIR_OVERHEAD)), _MOST_SWEEPS * floor // _WORK["default"][0]), 2
-    )
+    sweeps = max(min(work * 2 * tiles // (count**2 * (rows + _PAIR_OVERHEAD)), most_sweeps), 2)
     # The longer the search, the hotter it can afford to start. The last sweeps only climb.
     hottest = 0.05 * min(sweeps / tiles, 4000) ** 0.28
     cooling = np.linspace(hottest, hottest / 4, sweeps) * (np.arange(sweeps, 0, -1) > max(sweeps // 30, 1))

@@ -57,6 +57,7 @@ def input_amplitudes(model: Model, runner: Runner, samples: Samples) -> dict[str
         for inputs in samples.fit[:_MEASURED_BATCHES]:
             with watching(twins.dense, listen):
                 runner(twins.dense, inputs)
+    twins.release(twins.dense_tensors)
     return energy.amplitudes()
 
 

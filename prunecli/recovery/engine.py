@@ -65,6 +65,7 @@ class Pass:
     _changed: set[str] = field(default_factory=set)  # since the journal's last entry
     _errors: dict[str, list[layers.Errors]] = field(default_factory=dict)  # likewise
     _entries: dict[str, dict[Walk, Inputs]] = field(default_factory=dict)
+    _last_error: float = 0.0
     _shared: _Shared | None = None
 
     @property
@@ -168,6 +169,7 @@ class Pass:
             )
         if errors := layers.fit_layer(use, task, self._shared.evidence, self.effort.rounds):
             self._errors.setdefault(use.name, []).append(errors)
+            self._last_error = errors.after
         if self._shared.evidence.problem.statistics.is_projected or use.convolution:
             self._shared = None
         self.twins.round(use.name, use.weight, use.bias if task.shifts_bias else None)
@@ -178,7 +180,10 @@ class Pass:
         if pairs and self._is_due(place):
             kept = self.brief.indices.get(place.name, {}).get(0)
             layers.correct_norm(
-                [cast(Norm, p.pruned.event) for p in pairs], [cast(Norm, p.dense.event) for p in pairs], kept
+                [cast(Norm, p.pruned.event) for p in pairs],
+                [cast(Norm, p.dense.event) for p in pairs],
+                kept,
+                self._last_error,
             )
             self.twins.round(place.name, *cast(Norm, pairs[0].pruned.event)[1:3])
             self._changed.update({place.name, place.name.removesuffix("mean") + "var"} & self.brief.changeable)
@@ -228,6 +233,7 @@ class Pass:
         )
         self._changed.clear()
         self._errors.clear()
+        self._last_error = 0.0
 
     def _record_the_rest(self) -> None:
         """What lies outside the blocks, and the first cut of what no sample reached."""

@@ -18,6 +18,7 @@ from prunecli.recovery.statistics import Rows, gather, joined
 FEWEST_ROWS, HELD_ROWS = 16_384, 1024
 _FEWEST_FOR_MOMENTS = 16
 _NEARLY_EXACT, _CLEAR_GAIN = 0.15, 0.8
+_MOSTLY_LOST = 0.7
 _LARGEST_ROW = 3  # times the median
 
 
@@ -181,9 +182,12 @@ def _errors(
     ]
 
 
-def correct_norm(pruned: Sequence[Norm], dense: Sequence[Norm], kept: torch.Tensor | None) -> None:
+def correct_norm(pruned: Sequence[Norm], dense: Sequence[Norm], kept: torch.Tensor | None, error: float) -> None:
     """Give the BatchNorm's outputs the dense model's mean and variance on these samples. Unlike estimating the
-    statistics afresh, this changes nothing where pruning changed nothing."""
+    statistics afresh, this changes nothing where pruning changed nothing.
+
+    `error` is the last layer's. Where little of the signal is left, restoring its variance only magnifies noise.
+    """
     if sum(norm.x.numel() // len(norm.mean) for norm in pruned) < _FEWEST_FOR_MOMENTS:
         return
     (mean, variance), (wanted_mean, wanted_variance) = _moments(pruned), _moments(dense)
@@ -192,6 +196,7 @@ def correct_norm(pruned: Sequence[Norm], dense: Sequence[Norm], kept: torch.Tens
     wanted_mean, wanted_variance, old_mean, old_variance = (t if kept is None else t[kept] for t in wanted)
     # A channel that has died must not have its noise magnified.
     ratio = ((variance + own.eps) / (wanted_variance + own.eps)).clamp(1 / 16, 16)
+    ratio = ratio.clamp_min(1) if error > _MOSTLY_LOST else ratio
     own.mean.copy_(mean - (wanted_mean - old_mean) * ratio.sqrt())
     own.variance.copy_((old_variance * ratio + own.eps * (ratio - 1)).clamp_min(0))
 

@@ -74,6 +74,7 @@ def reconstruction_scores(
             advance(1)
         for group in list(readers):
             finish(group)
+        twins.release(twins.dense_tensors)
     savings = _savings(graph, groups, measure)
     scores = {group: costs[group] / saving for group, saving in zip(groups, savings, strict=True) if group in costs}
     # Channels that no sample reached cannot be repaired, so they are the last to go.

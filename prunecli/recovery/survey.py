@@ -136,5 +136,6 @@ def _survey(model: Model, runner: Runner, batch: Inputs) -> Survey:
         batch = runner.prepared(batch, copy=True)
         output = replace(runner, changes_input=False)(twins.dense, batch)
     survey.runner = replace(runner, changes_input=any(tensor._version for tensor in tensors_in(batch.values)))
+    twins.release(twins.dense_tensors)  # now, not when the collector finds them
     survey.outputs = floats_in(output)
     return survey

@@ -39,7 +39,10 @@ def read_values(model: Model, names: Iterable[str], changes: Mapping[str, Tensor
     binding = replace(
         binding, masks={name: mask for name, mask in binding.masks.items() if binding.keys[name] not in changes}
     )
-    return {name: runner.placed(read_weight(model.module, binding, name, tensors[name])) for name in names}
+    return {
+        name: runner.placed(read_weight(model.module, binding, name, tensors[name]), copy=not binding.saved_keys(name))
+        for name in names
+    }
 
 
 @dataclass(frozen=True, eq=False)

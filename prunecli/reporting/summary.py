@@ -94,9 +94,8 @@ def _latency(timed: Latency | None) -> list[str]:
             f"{timed.baseline_low:.4g} to {timed.baseline_high:.4g}",
             timed.baseline_milliseconds / timed.milliseconds,
         )
-        lines.append(
-            f"{'Baseline':<12}{timed.baseline_milliseconds:.4g} ms ({spread}); the model is {speed:.2f} times as fast"
-        )
+        verdict = f"the model is {speed:.2f} times as fast"
+        lines.append(f"{'Baseline':<12}{timed.baseline_milliseconds:.4g} ms ({spread}); {verdict}")
     return [*lines, f"{'Timed with':<12}{setting}"]
 
 
