@@ -86,6 +86,15 @@ def test_text_models_take_any_batch_and_length(cli, family):
     assert cli.json("report", "x.onnx", "--check", "2:4", "--latency", "-b", 2)["latency"]["runtime"] == "onnxruntime"
 
 
+def test_an_encoder_and_its_decoder_take_different_lengths():
+    sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).eval()
+    report = prunecli.export(model, output="x.onnx")
+    inputs = torch.randint(64, (3, 9)), torch.ones(3, 9).long(), torch.randint(64, (3, 4))
+    expected = model(**dict(zip(report.export.inputs, inputs, strict=True))).logits
+    torch.testing.assert_close(run_onnx("x.onnx", *inputs)[0], expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_live_module_with_several_inputs_and_outputs_is_left_as_it_is():
     model = Wired(lambda m, x, y: {"sum": m.a(x) + y, "both": (x, y * 2)}, a=nn.Linear(4, 3)).train()
     prunecli.export(model, output="x.pt2", input_shape=[(1, 4), (1, 3)])

@@ -14,6 +14,7 @@ from prunecli.checkpoint.onnx_graph import nodes_of
 from prunecli.deploy.program import WRAPPED, Program, Tensors, exporting
 from prunecli.deploy.runtime import open_session
 from prunecli.errors import PruneError, some_of
+from prunecli.models.huggingface import is_hugging_face
 from prunecli.models.inputs import map_tensors
 from prunecli.models.loader import copy_of
 from prunecli.models.model import Model
@@ -25,13 +26,20 @@ _ONE_FILE_BYTES = 1_900_000_000  # protobuf stops at 2 GB
 
 
 def for_onnx(model: Model) -> Model:
-    """ONNX Runtime has few kernels for bfloat16, and float32 holds those weights exactly."""
+    """A copy, if the model must change for the exporter."""
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require_package(package, "onnx")
-    if all(weight.dtype != torch.bfloat16 for weight in model.module.parameters()):
+    has_bfloat16 = any(weight.dtype == torch.bfloat16 for weight in model.module.parameters())
+    if not (has_bfloat16 or is_hugging_face(model.module)):
         return model
-    examples = map_tensors(model.examples, lambda tensor: tensor.float() if tensor.is_floating_point() else tensor)
-    return replace(model, module=copy_of(model.module).float(), examples=examples)
+    module, examples = copy_of(model.module), model.examples
+    if is_hugging_face(module):  # the exporter takes the fused attention apart anyway, and gets its strides wrong
+        for part in filter(is_hugging_face, module.modules()):
+            part.config._attn_implementation = "eager"
+    if has_bfloat16:  # ONNX Runtime has few kernels for it, and float32 holds those weights exactly
+        module.float()
+        examples = map_tensors(examples, lambda tensor: tensor.float() if tensor.is_floating_point() else tensor)
+    return replace(model, module=module, examples=examples)
 
 
 def write_onnx(program: Program, path: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from prunecli.checkpoint.live import to_torch
 from prunecli.checkpoint.table import Checkpoint
@@ -92,12 +93,23 @@ def without_weights(config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module 
     # Building all of it on the meta device would lose the buffers that it computes and never saves.
     with blame("Building the model with transformers"), _quiet(transformers):
         settings = _settings(transformers, config)
-        with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta), _NoMatrices():
             module: nn.Module = named._from_config(settings, dtype=dtype)
+    if any(buffer.is_meta for buffer in module.buffers()):
+        return None
     for parameter in module.parameters():
         zeros = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
         torch.utils.swap_tensors(parameter, nn.Parameter(zeros, parameter.requires_grad))
     return module
+
+
+class _NoMatrices(TorchFunctionMode):
+    """Allocating each weight only to free it would leave the heap as large as the model."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty and (empty := func(*args, **{**(kwargs or {}), "device": "meta"})).ndim > 1:
+            return empty
+        return func(*args, **(kwargs or {}))
 
 
 def _settings(transformers: Any, config: Mapping[str, Any]) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from prunecli.reporting import charts
 from prunecli.reporting.charts import Column, text
-from prunecli.reporting.layout import PAGE_MARK
+from prunecli.reporting.layout import PAGE_MARK, in_reading_order
 from prunecli.reporting.report import Pictures, Report
 from prunecli.reporting.sheets import Sheet, comparison_sheet, overview_sheet, tensor_sheet
 
@@ -47,7 +47,7 @@ def _section(report: Report) -> Iterator[str]:
         yield f'<p><b class="{verdict}">{verdict}</b> {text(check.name)}: {text(check.detail)}</p>'
     yield _table(comparison_sheet(report))
     yield from (f"<p>{text(note)}</p>" for note in report.notes)
-    if layers := [row for row in report.tensors if row.axis is not None]:
+    if layers := in_reading_order([row for row in report.tensors if row.axis is not None]):
         yield "<h2>Density</h2><p>The share of non-zero weights in each layer. Point at a bar for its name.</p>"
         data = [Column(1, row.density, f"{row.name}: {row.density:.1%}, {row.pattern or 'dense'}") for row in layers]
         yield charts.columns(data, "100%", (layers[0].name, layers[-1].name))
@@ -59,7 +59,7 @@ def _section(report: Report) -> Iterator[str]:
 
 
 def _pictures(pictures: Pictures) -> Iterator[str]:
-    if widths := pictures.widths:
+    if widths := in_reading_order(pictures.widths):
         is_slimmed = any(layer.after < layer.before for layer in widths)
         # An output layer the size of a vocabulary would flatten all the others.
         top = max(layer.before for layer in widths[:-1] or widths)

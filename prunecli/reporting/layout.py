@@ -10,6 +10,7 @@ from prunecli.reporting.report import LayerWidth, TensorReport
 
 PAGE_MARK = "<!-- prunecli report -->"
 Row = TypeVar("Row", TensorReport, LayerWidth)
+_HEAD = re.compile(r"(fc|head|classifier|lm_head)\.")
 _NUMBER = re.compile(r"([0-9]{1,9})")
 
 
@@ -20,6 +21,18 @@ def fold(tensors: Iterable[Row], verbose: bool, likeness: Callable[[Row], Hashab
         key = tensor.name if verbose else (tuple(_NUMBER.split(tensor.name)[::2]), likeness(tensor))
         groups.setdefault(key, []).append(tensor)
     return list(groups.values())
+
+
+def in_reading_order(rows: Sequence[Row]) -> list[Row]:
+    """safetensors sorts its names as text, which puts layer 10 before layer 2 and the head among the first."""
+
+    def key(row: Row) -> tuple[bool, list[str]]:
+        return bool(_HEAD.match(row.name)), [
+            part.zfill(9) if part.isdigit() else part for part in _NUMBER.split(row.name)
+        ]
+
+    names = [row.name for row in rows]
+    return sorted(rows, key=key) if names == sorted(names) else list(rows)
 
 
 def label(group: Sequence[TensorReport | LayerWidth]) -> str:

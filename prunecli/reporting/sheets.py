@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from prunecli.reporting.layout import fold, label, mean_density, shape_text, size_text
+from prunecli.reporting.layout import fold, in_reading_order, label, mean_density, shape_text, size_text
 from prunecli.reporting.report import Report, Totals
 
 Sheet = Sequence[Sequence[str]]
@@ -55,7 +55,7 @@ def overview_sheet(reports: Sequence[Report]) -> Sheet:
 
 
 def tensor_sheet(report: Report, folds: bool) -> Sheet:
-    weights = [row for row in report.tensors if len(row.shape) > 1]
+    weights = in_reading_order([row for row in report.tensors if len(row.shape) > 1])
     groups = fold(weights, not folds, lambda row: (row.shape, row.pattern, row.skipped))
     rows = [(label(g), shape_text(g[0]), mean_density(g), g[0].pattern or "dense", g[0].skipped or "") for g in groups]
     return [("Tensor", "Shape", "Density", "Pattern", "Skipped"), *rows]

@@ -86,7 +86,8 @@ def _calibration(done: Calibration | None) -> list[str]:
 def _latency(timed: Latency | None) -> list[str]:
     if timed is None:
         return []
-    setting = f"{timed.runtime} on {timed.device}, batch {timed.batch_size}, {timed.threads} thread{'s' * (timed.threads > 1)}"
+    threads = f"{timed.threads} thread{'s' * (timed.threads > 1)}"
+    setting = f"{timed.runtime} on {timed.device}, batch {timed.batch_size}, {threads}"
     spread = f"80% of {timed.runs} runs took {timed.low:.4g} to {timed.high:.4g}"
     lines = [f"{'Latency':<12}{timed.milliseconds:.4g} ms; {spread}"]
     if timed.baseline_milliseconds:
