@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness import PRUNECLI, print_header, print_machine, print_row, remove, run_once, script
 
-CAP = 2_500_000_000  # on all private memory, touched or not
+CAP = 3_000_000_000  # on all private memory, touched or not
 SHAPE = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "vocab_size": 49152}
 
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.models.binding import tensors_of
-from prunecli.models.model import Model, read_weight, saved_values, stand_in
+from prunecli.models.model import Model, read_weight, saved_values
 from prunecli.models.resize import assigned
 
 
@@ -22,6 +22,7 @@ def streaming(
 ) -> Iterator[None]:
     """Each block reads its weights as it is entered. `changes` go by their keys in the checkpoint's state dict."""
     binding, tensors = model.copies[0].with_tensors(changes), tensors_of(model.module)
+    stand_ins = {key: tensors[key].data for key in model.absent}
 
     def load(keys: Sequence[str], *_: Any) -> None:
         with _disable_current_modes(), torch.inference_mode(False):  # reading is no part of the model's own work
@@ -31,7 +32,7 @@ def streaming(
     def release(keys: Sequence[str], *_: Any) -> None:
         with _disable_current_modes(), torch.inference_mode(False):
             for key in keys:
-                tensors[key].data = stand_in(tensors[key].shape, tensors[key])
+                tensors[key].data = stand_ins[key]
 
     with ExitStack() as hooks:
         for path, keys in model.on_disk.items():

@@ -55,7 +55,9 @@ class Twins:
     pruned: nn.Module
     dense_tensors: Values
     pruned_tensors: Values
-    loaded: set[str] = field(default_factory=set)
+    # By name, the stand-ins that loaded tensors displaced. New ones would settle between the heap's large
+    # blocks and keep those from merging, so that memory would grow with the model's depth.
+    loaded: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)
 
     def load(self, names: Iterable[str], finished: Mapping[str, Tensor]) -> None:
         """`finished` holds what was repaired already, by its keys in the checkpoint."""
@@ -69,9 +71,9 @@ class Twins:
             n: self.runner.placed(changed.get(n, v)) if n in self.changeable or n in changed else v
             for n, v in dense.items()
         }
+        self.loaded.update({name: (self.dense_tensors[name].data, self.pruned_tensors[name].data) for name in names})
         assign(self.dense, {self.dense_tensors[name]: value for name, value in dense.items()})
         assign(self.pruned, {self.pruned_tensors[name]: value for name, value in pruned.items()})
-        self.loaded.update(names)
 
     def follow(self, event: Event) -> None:
         """Hold a block's weights just while one batch is in it."""
@@ -96,10 +98,8 @@ class Twins:
             self.pruned_tensors[name].copy_(read_values(self.model, [name], journal.tensors, self.runner)[name])
 
     def release(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.loaded.discard(name)
-            for tensor in (self.dense_tensors[name], self.pruned_tensors[name]):
-                tensor.data = stand_in(tensor.shape, tensor)
+        for name in self.loaded.keys() & names:
+            self.dense_tensors[name].data, self.pruned_tensors[name].data = self.loaded.pop(name)
 
 
 def make_twins(model: Model, runner: Runner, first_cut: Callable[[Values], Values], changeable: Iterable[str]) -> Twins:

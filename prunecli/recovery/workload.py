@@ -61,7 +61,7 @@ def plan_work(model: Model, brief: Brief, samples: Samples, survey: Survey, effo
         size, is_fitted = layer.groups * layer.outputs * layer.columns, place[0] in brief.goals
         count = batches * views.get(layer.block or "", 1) + len(samples.held)
         layers[place] = 2 * count * _forward(layer) + is_fitted * _fitting(layer, count, effort)
-        solving_memory = max(solving_memory, is_fitted * (24 * layer.groups * layer.columns**2 + 56 * size))
+        solving_memory = max(solving_memory, is_fitted * (40 * layer.groups * layer.columns**2 + 56 * size))
         if layer.block is not None:
             forward[layer.block] += _forward(layer)
     steps = {
