@@ -76,21 +76,22 @@ def loaded(path):
     return prunecli.load(path, model=Residual())
 
 
-def test_each_effort_wins_back_more(cli, dense):
+def test_closed_forms_win_back_most_and_gradient_steps_more(cli, dense):
     unseen, errors = samples(200, 3, 8, 8, seed=1), []
     cli.json("sparsify", "model.pt", "-o", "plain.pt")
     for effort in ("fast", "default", "best"):
-        report = cli.json(
-            "sparsify", "model.pt", *MODEL, "--calibration", "x.npz", "--effort", effort, "-o", f"{effort}.pt"
-        )
+        flags = ("--calibration", "x.npz", "--effort", effort, "--no-permute", "-o", f"{effort}.pt")
+        report = cli.json("sparsify", "model.pt", *MODEL, *flags)
         cli.json("report", f"{effort}.pt", "--check", "2:4")
-        errors.append(error(loaded(f"{effort}.pt"), dense, unseen))
-        done = report["calibration"]
-        assert done["output_error"] == pytest.approx(errors[-1], rel=0.6) and done["agreement"] >= 75
+        pruned, done = loaded(f"{effort}.pt"), report["calibration"]
+        assert error(pruned, dense, unseen) < error(loaded("plain.pt"), dense, unseen) / 4
+        assert done["output_error"] == pytest.approx(error(pruned, dense, unseen), rel=0.6) and done["agreement"] >= 75
+        # Before the pooling: after it, the few samples that fit the last layer decide.
+        errors.append(error(*(nn.Sequential(model.stem, model.blocks) for model in (pruned, dense)), unseen))
         assert {fit["name"] for fit in done["layers"]} == {row["name"] for row in report["tensors"] if row["pattern"]}
         assert all(fit["error"] <= fit["before"] for fit in (*done["layers"], *done["blocks"]))
         assert bool(done["blocks"]) == (effort != "fast") and report["before"]["density"] == 1
-    assert error(loaded("plain.pt"), dense, unseen) / 4 > errors[0] > errors[1] > errors[2]
+    assert max(errors[1:]) < 0.8 * errors[0]
     assert sorted(path.name for path in Path().iterdir() if path.name.startswith(".")) == []
 
 

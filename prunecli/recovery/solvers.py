@@ -4,6 +4,10 @@ For each row w of the weights, with w₀ its start, minimise ½ (w − w₀) H (
 w. ADMM alternates the exact minimum near a sparse point with the nearest sparse point. A weak pull at
 first lets the mask move freely, and a stronger one settles it. Conjugate gradients then finish the
 weights under that mask. All of it runs on inputs scaled to unit variance.
+
+A unit fires hardest on an input that looks like its own weights, and a few hundred samples show that for few
+units. Fitted to the samples alone, the others would fade. So H also counts such inputs: those of all rows
+a little, and each row's own a lot if the layer is a filter: a convolution, or one that reads rectified features.
 """
 
 from collections.abc import Callable
@@ -12,6 +16,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from prunecli.pattern import Structured
 from prunecli.recovery.statistics import Statistics
@@ -21,7 +26,8 @@ Projection = Callable[[torch.Tensor], torch.Tensor]  # from scores, which it may
 _PULLS = (0.25, 0.7, 2.0)
 _DAMPING = 0.15
 _SCARCITY = 0.2
-_LOOSENING = 0.98
+_ALL_ROWS, _OWN_ROW = 0.07, 4.0  # the variance of those inputs, as shares of all inputs' and of one input's
+_LOOSE_DAMPING = 0.02
 _FINISHING_STEPS = 6
 
 
@@ -29,6 +35,7 @@ _FINISHING_STEPS = 6
 class Problem:
     statistics: Statistics
     arithmetic: torch.dtype
+    detectors: torch.Tensor | None = None  # rows of weights that read these inputs
 
     @cached_property
     def damping(self) -> torch.Tensor:
@@ -42,11 +49,17 @@ class Problem:
     def scale(self) -> torch.Tensor:
         return (self.statistics.energy + self.damping).sqrt()[:, None]
 
+    def damped(self, share: float) -> torch.Tensor:
+        hessian = (self.statistics.gram / self.scale).div_(self.scale.mT)
+        hessian.diagonal(dim1=1, dim2=2).copy_(1 - (1 - share) * self.damping / self.scale[:, 0].square())
+        return hessian
+
     @cached_property
     def hessian(self) -> torch.Tensor:
-        hessian = self.statistics.gram / self.scale / self.scale.mT
-        hessian.diagonal(dim1=1, dim2=2).fill_(1)
-        return hessian
+        if self.detectors is None:
+            return self.damped(1.0)
+        likely = F.normalize(self.detectors * self.scale, dim=2).to(self.arithmetic)
+        return self.damped(1.0).add_(likely.mT @ likely, alpha=_ALL_ROWS * likely.shape[2] / likely.shape[1])
 
     @cached_property
     def inverses(self) -> list[torch.Tensor]:
@@ -75,53 +88,67 @@ def refit(problem: Problem, start: torch.Tensor, pull: torch.Tensor | None) -> t
 
 
 def sparse_fit(
-    problem: Problem, start: torch.Tensor, pull: torch.Tensor | None, project: Projection, rounds: int
+    problem: Problem, start: torch.Tensor, pull: torch.Tensor | None, project: Projection, rounds: int, is_filter: bool
 ) -> torch.Tensor:
     origin = start * problem.scale
     force = torch.zeros_like(origin) if pull is None else pull / problem.scale
+    own = F.normalize(start, dim=2).mul_(_OWN_ROW**0.5) if is_filter else None
     # In the scaled form of ADMM, `slack` is the dual variable divided by the pull.
     sparse, slack, previous = origin.clone(), torch.zeros_like(origin), _PULLS[0]
     for strength, inverse in zip(_PULLS, problem.inverses, strict=True):
         slack *= previous / strength
         previous, constant = strength, force / strength - origin
+        if own is not None:  # Sherman and Morrison's formula adds it to the inverse
+            response = problem.times(own, inverse).float()
+            response /= strength + _dots(response, own)
         for _ in range(rounds // len(_PULLS)):
-            free = slack.add(origin).add_(problem.times(sparse.sub_(slack).add_(constant), inverse))
+            change = problem.times(sparse.sub_(slack).add_(constant), inverse)
+            free = slack.add(origin).add_(change)
+            if own is not None:
+                free.addcmul_(response, _dots(change.float(), own), value=-1)
             mask = project(free.abs())
             sparse = free * mask
             slack = free.sub_(sparse)
-    return _conjugate_gradients(problem, problem.hessian, origin, force, sparse, mask.to(origin.dtype)) / problem.scale
+    return _conjugate_gradients(problem, problem.hessian, own, origin, force, sparse, mask) / problem.scale
 
 
 def loosened(problem: Problem, start: torch.Tensor, pull: torch.Tensor | None, fitted: torch.Tensor) -> torch.Tensor:
     """The same mask with nearly no damping, for a layer whose lost inputs the others can replace exactly."""
     force = torch.zeros_like(start) if pull is None else pull / problem.scale
-    hessian = problem.hessian - torch.diag_embed(_LOOSENING * problem.damping / problem.scale[:, 0].square())
-    weights = _conjugate_gradients(
-        problem, hessian, start * problem.scale, force, fitted * problem.scale, (fitted != 0).float()
-    )
-    return weights / problem.scale
+    hessian, origin, weights = problem.damped(_LOOSE_DAMPING), start * problem.scale, fitted * problem.scale
+    return _conjugate_gradients(problem, hessian, None, origin, force, weights, fitted != 0) / problem.scale
 
 
 def _conjugate_gradients(
     problem: Problem,
     hessian: torch.Tensor,
+    own: torch.Tensor | None,
     origin: torch.Tensor,
     force: torch.Tensor,
     weights: torch.Tensor,
     mask: torch.Tensor,
 ) -> torch.Tensor:
-    hessian = hessian.to(problem.arithmetic)
-    residual = (force - problem.times(weights - origin, hessian)).mul_(mask)
-    direction, size = residual.clone(), torch.linalg.vecdot(residual, residual)[..., None]
+    hessian, mask = hessian.to(problem.arithmetic), mask.to(origin.dtype)
+
+    def bend(rows: torch.Tensor) -> torch.Tensor:
+        bent = problem.times(rows, hessian)
+        return bent if own is None else torch.addcmul(bent, own, _dots(own, rows))
+
+    residual = (force - bend(weights - origin)).mul_(mask)
+    direction, size = residual.clone(), _dots(residual, residual)
     for _ in range(_FINISHING_STEPS):
-        bent = mask * problem.times(direction, hessian)
-        curvature = torch.linalg.vecdot(direction, bent)[..., None]
+        bent = mask * bend(direction)
+        curvature = _dots(direction, bent)
         step = torch.where(curvature > 0, size / curvature, 0)
         weights.addcmul_(direction, step)
         residual.addcmul_(bent, step, value=-1)
-        previous, size = size, torch.linalg.vecdot(residual, residual)[..., None]
+        previous, size = size, _dots(residual, residual)
         direction = residual.addcmul(direction, torch.where(previous > 0, size / previous, 0))
     return weights
+
+
+def _dots(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    return torch.as_tensor(torch.linalg.vecdot(left, right))[..., None]
 
 
 def keep_pattern(pattern: Structured, scores: torch.Tensor) -> torch.Tensor:
