@@ -28,7 +28,8 @@ def descend(
     starts = [weight.detach().clone() for weight in weights]
     reaches = [_reach(start, amplitudes.get(name)) for name, start in zip(tensors, starts, strict=True)]
     moves = [torch.zeros_like(weight) for weight in weights]
-    optimizer = torch.optim.Adam(moves, betas=(0.9, 0.99), eps=1e-15, fused=True)
+    optimizer = torch.optim.Adam([{"params": [move]} for move in moves], betas=(0.9, 0.99), eps=1e-15, fused=True)
+    has_filters = any(weight.ndim > 2 for weight in weights)
     for weight in weights:
         weight.requires_grad_()
     for step, loss in enumerate(losses):
@@ -39,7 +40,12 @@ def descend(
         for move, gradient in zip(moves, torch.autograd.grad(value, weights, allow_unused=True), strict=True):
             is_laid_out = gradient is None or gradient.stride() == move.stride()
             move.grad = gradient if is_laid_out else torch.empty_like(move).copy_(gradient)
-        optimizer.param_groups[0]["lr"] = rate * min((step + 1) / (_WARM_UP * steps + 1), 1) * (1 - step / steps)
+        for move, group in zip(moves, optimizer.param_groups, strict=True):
+            group["lr"] = rate * min((step + 1) / (_WARM_UP * steps + 1), 1) * (1 - step / steps)
+            if has_filters and move.grad is not None and move not in optimizer.state:
+                # A filter that the samples never excite gets faint gradients that only ever say "less".
+                # Adam would follow those at full speed.
+                group["eps"] += float(move.grad.square().mean().sqrt())
         optimizer.step()
         optimizer.zero_grad()
         for weight, start, reach, move in zip(weights, starts, reaches, moves, strict=True):

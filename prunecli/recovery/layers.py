@@ -106,7 +106,8 @@ def collect(
     limit = max(rows * start.shape[2], FEWEST_ROWS)
     statistics = gather(use.name, sampled_rows(fit, limit, kept, arithmetic, seed), dense, task.is_centred)
     held_rows = joined(list(sampled_rows(held, HELD_ROWS, kept, arithmetic, seed))) if held else None
-    return Evidence(solvers.Problem(statistics, arithmetic, start if task.goal.pattern else None), held_rows)
+    detectors, are_filters = start if task.goal.pattern else None, bool(use.convolution or use.x.min() >= 0)
+    return Evidence(solvers.Problem(statistics, arithmetic, detectors, are_filters), held_rows)
 
 
 def fit_layer(use: Use, task: Task, evidence: Evidence, rounds: int) -> Errors | None:
@@ -122,8 +123,7 @@ def fit_layer(use: Use, task: Task, evidence: Evidence, rounds: int) -> Errors |
         # The tiny addend lets the weights rank among inputs that never fired.
         fitted = start * project(start.abs() * (energy.sqrt() + 1e-12)[:, None]) if project else start
     elif project:
-        is_filter = use.convolution is not None or bool(use.x.min() >= 0)
-        fitted = solvers.sparse_fit(problem, start, pull, project, rounds, is_filter)
+        fitted = solvers.sparse_fit(problem, start, pull, project, rounds)
     else:
         fitted = solvers.refit(problem, start, pull)
 

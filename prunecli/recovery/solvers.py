@@ -6,8 +6,8 @@ first lets the mask move freely, and a stronger one settles it. Conjugate gradie
 weights under that mask. All of it runs on inputs scaled to unit variance.
 
 A unit fires hardest on an input that looks like its own weights, and a few hundred samples show that for few
-units. Fitted to the samples alone, the others would fade. So H also counts such inputs: those of all rows
-a little, and each row's own a lot if the layer is a filter: a convolution, or one that reads rectified features.
+units. Fitted to the samples alone, the others would fade. So H also counts such inputs, those of all rows alike.
+Filters, which are convolutions and layers that read rectified features, count them more, and each row its own.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,8 @@ Projection = Callable[[torch.Tensor], torch.Tensor]  # from scores, which it may
 _PULLS = (0.25, 0.7, 2.0)
 _DAMPING = 0.15
 _SCARCITY = 0.2
-_ALL_ROWS, _OWN_ROW = 0.07, 4.0  # the variance of those inputs, as shares of all inputs' and of one input's
+_LIKELY, _LIKELY_FOR_FILTERS = 0.07, 0.2  # the variance of all rows' inputs, as a share of the samples'
+_OWN_ROW = 4.0  # that of a row's own, in variances of one input
 _LOOSE_DAMPING = 0.02
 _FINISHING_STEPS = 6
 
@@ -36,6 +37,7 @@ class Problem:
     statistics: Statistics
     arithmetic: torch.dtype
     detectors: torch.Tensor | None = None  # rows of weights that read these inputs
+    are_filters: bool = False
 
     @cached_property
     def damping(self) -> torch.Tensor:
@@ -59,7 +61,8 @@ class Problem:
         if self.detectors is None:
             return self.damped(1.0)
         likely = F.normalize(self.detectors * self.scale, dim=2).to(self.arithmetic)
-        return self.damped(1.0).add_(likely.mT @ likely, alpha=_ALL_ROWS * likely.shape[2] / likely.shape[1])
+        share = _LIKELY_FOR_FILTERS if self.are_filters else _LIKELY
+        return self.damped(1.0).add_(likely.mT @ likely, alpha=share * likely.shape[2] / likely.shape[1])
 
     @cached_property
     def inverses(self) -> list[torch.Tensor]:
@@ -88,11 +91,11 @@ def refit(problem: Problem, start: torch.Tensor, pull: torch.Tensor | None) -> t
 
 
 def sparse_fit(
-    problem: Problem, start: torch.Tensor, pull: torch.Tensor | None, project: Projection, rounds: int, is_filter: bool
+    problem: Problem, start: torch.Tensor, pull: torch.Tensor | None, project: Projection, rounds: int
 ) -> torch.Tensor:
     origin = start * problem.scale
     force = torch.zeros_like(origin) if pull is None else pull / problem.scale
-    own = F.normalize(start, dim=2).mul_(_OWN_ROW**0.5) if is_filter else None
+    own = F.normalize(start, dim=2).mul_(_OWN_ROW**0.5) if problem.are_filters else None
     # In the scaled form of ADMM, `slack` is the dual variable divided by the pull.
     sparse, slack, previous = origin.clone(), torch.zeros_like(origin), _PULLS[0]
     for strength, inverse in zip(_PULLS, problem.inverses, strict=True):
