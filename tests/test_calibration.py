@@ -420,7 +420,7 @@ def test_memory_does_not_grow_with_a_language_models_depth():
     write_text(200)
     sizes = {"vocab_size": 8, "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2}
     peaks = []
-    for depth in (2, 40):  # 105 MB more
+    for depth in (2, 62):  # 157 MB more
         transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=depth)).save_pretrained(
             "model"
         )
@@ -429,7 +429,7 @@ def test_memory_does_not_grow_with_a_language_models_depth():
         )
         assert code == 0
         peaks.append(peak)
-    assert peaks[1] < peaks[0] + 60
+    assert peaks[1] < peaks[0] + 130  # unloading torch at exit moves a peak by up to 90 MB
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

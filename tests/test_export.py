@@ -1,6 +1,7 @@
 """`export`, packed files and ONNX. The oracles are ONNX Runtime, safetensors and torch on their own."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
-from oracles import ROOT, SIGNAL_NET, Net, SignalNet, holds, measured_run, n_of_m, randomised, same, save
+from oracles import ROOT, Net, SignalNet, holds, measured_run, n_of_m, randomised, same, save
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from test_calibration import MODEL, Residual, error
@@ -106,10 +107,12 @@ def test_a_live_module_with_several_inputs_and_outputs_is_left_as_it_is():
 
 def test_a_batch_size_that_is_taken_with_len(cli):
     save((model := SignalNet().eval()).state_dict())
-    cli.json("export", "model.pt", "--model", SIGNAL_NET, "--input-shape", "1,1,60", "-o", "x.onnx")
-    cli.json("export", "model.pt", "--model", SIGNAL_NET, "--input-shape", "1,1,60", "-o", "x.pt2")
+    # With its name taken by another module, the file is imported under its path.
+    code = Path(shutil.copy(ROOT / "configs/signals.py", "signal.py")).absolute()
+    for output in ("x.onnx", "x.pt2"):
+        cli.json("export", "model.pt", "--model", f"{code}:SignalNet", "--input-shape", "1,1,60", "-o", output)
     torch.testing.assert_close(run_onnx("x.onnx", x := torch.randn(40, 1, 60))[0], model(x), atol=1e-4, rtol=1e-4)
-    assert str(ROOT).encode() not in Path("x.pt2").read_bytes()
+    assert str(code.parent).encode() not in Path("x.pt2").read_bytes() + Path("x.onnx").read_bytes()
 
 
 def test_a_model_that_cannot_be_exported_leaves_nothing():
