@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -56,11 +57,12 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path before the colon.")
     path = path.resolve()
-    for name in (path.stem, str(path)):
+    unique = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"  # a class's name ends up in exports, where no path belongs
+    for name in (path.stem, unique):
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
             return sys.modules[name]
     # Pickles and dataclasses find a module by its plain name, but that must not displace another module.
-    name = str(path) if path.stem in sys.modules else path.stem
+    name = unique if path.stem in sys.modules else path.stem
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -141,7 +141,9 @@ def _capture(model: Model) -> Program:
                 exported = export(strict=True)
             except Exception:
                 raise error from error.__cause__
-    _forget_paths(exported)
+    for graph in (m.graph for m in exported.graph_module.modules() if isinstance(m, torch.fx.GraphModule)):
+        for node in graph.nodes:
+            node.meta.pop("stack_trace", None)  # it holds paths and lines of the user's code
     if has_fixed_length := len(cases) > 3 and not _is_dynamic(exported, 1):
         cases.pop()
     input_names = [str(name) for name in example.kwargs if torch.is_tensor(example.kwargs[name])]
@@ -154,17 +156,6 @@ def _capture(model: Model) -> Program:
         is_dynamic,
         has_fixed_length,
     )
-
-
-def _forget_paths(exported: ExportedProgram) -> None:
-    """Stack traces hold the user's paths and code, and a class from a file can have that path in its name."""
-    for graph in (m.graph for m in exported.graph_module.modules() if isinstance(m, torch.fx.GraphModule)):
-        for node in graph.nodes:
-            node.meta.pop("stack_trace", None)
-            if stack := node.meta.get("nn_module_stack"):
-                node.meta["nn_module_stack"] = {
-                    key: (path, kind.rpartition("/")[2]) for key, (path, kind) in stack.items()
-                }
 
 
 def _shortened(text: Inputs) -> Inputs:
