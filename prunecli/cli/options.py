@@ -61,7 +61,7 @@ DATA = (
 )
 CALIBRATION = (
     flag("calibration", str, "DATA", f"Unlabelled samples to repair the pruned model with. {DATA_HELP}"),
-    flag("samples", int, "N", "How many of them to use. Default: 256, or 16,384 tokens of text."),
+    flag("samples", int, "N", "How many of them to use. Default: 256, or 16,384 tokens; 4x that at best effort."),
     flag("effort", str, "LEVEL", "fast, default or best."),
 )
 COMMON = (

@@ -9,6 +9,7 @@ from prunecli.channels.reindex import reindex
 from prunecli.models.inputs import tensors_in
 
 _WARM_UP = 0.05
+_OUTLYING = 10  # times the median token's squared error
 
 
 def descend(
@@ -95,4 +96,7 @@ def _squared_error(output: torch.Tensor, target: torch.Tensor, real: torch.Tenso
     # A few tokens of a transformer are thousands of times larger than the rest, and would be all that counts.
     sizes = target.float().square().sum(2)
     errors = difference.square().sum(2) / sizes.clamp_min(sizes.median()).clamp_min(1e-30)
-    return errors[real].mean() if real is not None and real.shape == errors.shape else errors.mean()
+    errors = errors[real] if real is not None and real.shape == errors.shape else errors
+    # So would the errors of tokens that only the pruned model makes large, but for the logarithm.
+    knee = _OUTLYING * errors.detach()[errors > 0].median().nan_to_num(1)
+    return (errors / knee).log1p().mean() * knee

@@ -21,7 +21,7 @@ from prunecli.recovery.layers import Errors
 from prunecli.recovery.samples import Samples, real_tokens
 from prunecli.recovery.twins import Twins
 
-_RATE = 0.0015
+_LANGUAGE_RATE, _RATE = 0.0015, 0.0003  # a batch of text has a target for every token, so its gradient is less noisy
 
 
 def distil(
@@ -60,7 +60,12 @@ def distil(
 
     def turn(number: int) -> Iterator[Inputs]:
         order = np.random.default_rng([brief.seed, number]).permutation(len(samples.fit))
-        return samples.view(number) if samples.view else (samples.fit[index] for index in order)
+        own = (samples.fit[index] for index in order)
+        if samples.view is None:
+            return own
+        varied = samples.view(number)
+        # A few samples, seen again and again, would be learnt by heart.
+        return chain.from_iterable(zip(own, varied, strict=False)) if samples.plenty > 2 else varied
 
     def losses() -> Iterator[Callable[[], torch.Tensor]]:
         for inputs in islice(chain.from_iterable(map(turn, count(1000))), steps):
@@ -69,7 +74,8 @@ def distil(
 
     with watching(twins.pruned, energy := Energy(tensors)):
         before = held_error()
-    after = descend(tensors, energy.amplitudes(), losses(), steps, _RATE, held_error, before)
+    rate = _LANGUAGE_RATE if is_language else _RATE
+    after = descend(tensors, energy.amplitudes(), losses(), steps, rate, held_error, before)
     return Errors(before**0.5, after**0.5)
 
 

@@ -8,14 +8,15 @@ class Effort:
     name: str
     rounds: int  # of ADMM
     rows: int  # that a layer's statistics take for each of its inputs
+    samples: int  # times the usual number, where the data has them; they take the place of views and passes
     image_views: int  # the most variations of each sample, itself included
     text_views: int
-    passes: int  # of gradient steps over that many views, for each block
+    passes: int  # of gradient steps over the samples for each block, or one for each view if those are more
     distilling_passes: int  # the same for the whole model, each on a fresh view
 
 
 EFFORTS = {
-    "fast": Effort("fast", 9, 12, 1, 1, 0, 0),
-    "default": Effort("default", 18, 32, 12, 3, 1, 0),
-    "best": Effort("best", 36, 48, 16, 4, 2, 10),
+    "fast": Effort("fast", 9, 12, 1, 1, 1, 0, 0),
+    "default": Effort("default", 18, 32, 1, 12, 3, 3, 0),
+    "best": Effort("best", 36, 48, 4, 16, 8, 8, 12),
 }

@@ -20,7 +20,8 @@ from prunecli.recovery.effort import Effort
 from prunecli.recovery.events import Entry, Exit, Listener, Norm, Use, announcing, watching
 from prunecli.recovery.journal import Journal
 from prunecli.recovery.refinement import Block, Example, refine
-from prunecli.recovery.samples import Samples, real_tokens
+from prunecli.recovery.samples import Samples, real_tokens, size_of
+from prunecli.recovery.sightings import Sighting
 from prunecli.recovery.survey import Survey
 from prunecli.recovery.tasks import task_for, without_removed
 from prunecli.recovery.twins import Twins
@@ -36,6 +37,7 @@ class Pair(NamedTuple):
     pruned: Walk
     is_held: bool
     real: torch.Tensor | None
+    size: int
 
 
 class _Shared(NamedTuple):
@@ -108,7 +110,7 @@ class Pass:
         for inputs in map(twins.runner.prepared, batches):
             dense, pruned = (Walk(partial(forward, module, inputs), device) for module in (twins.dense, twins.pruned))
             self._walks += [dense, pruned]
-            self._pairs.append(Pair(dense, pruned, is_held, real_tokens(inputs, device)))
+            self._pairs.append(Pair(dense, pruned, is_held, real_tokens(inputs, device), size_of(inputs)))
             for walk in (dense, pruned):
                 walk.advance()
                 while at and walk.place not in (None, at):
@@ -142,7 +144,7 @@ class Pass:
         self.advance(self.workload.layers.get(place[1:], 0) * (not self._is_done))
         _advance(here)
 
-    def _sighting(self, pair: Pair) -> layers.Sighting:
+    def _sighting(self, pair: Pair) -> Sighting:
         use, dense = cast(Use, pair.pruned.event), cast(Use, pair.dense.event)
         # A weight that is used again must not learn to undo the errors that precede its first use.
         is_wanted = use.name in self.brief.indices or self.survey.visits[use.name, use.start] <= 1
@@ -152,10 +154,11 @@ class Pass:
             and pair.dense.place == pair.pruned.place
             and (narrowed := without_removed(dense, self.brief)) is not None
         ):
-            return layers.Sighting(use._replace(x=narrowed), dense, None)  # the dense model's rows do as well
-        return layers.Sighting(use, dense if is_wanted and is_aligned else None, pair.real)
+            return Sighting(use._replace(x=narrowed), dense, None)  # the dense model's rows do as well
+        class_tokens = pair.size if self.survey.has_class_token and not use.is_routed else 0
+        return Sighting(use, dense if is_wanted and is_aligned else None, pair.real, class_tokens)
 
-    def _fit_layer(self, fit: Sequence[layers.Sighting], held: Sequence[layers.Sighting]) -> None:
+    def _fit_layer(self, fit: Sequence[Sighting], held: Sequence[Sighting]) -> None:
         use, inputs = fit[0].pruned, [sighting.pruned.x for sighting in fit]
         task = task_for(use, self.twins, self.brief, self.survey)
         if task is None:
@@ -216,7 +219,7 @@ class Pass:
 
     def _refine(self, block: Block, place: Place, entries: dict[Walk, Inputs]) -> layers.Errors | None:
         examples: tuple[list[Example], list[Example]] = ([], [])
-        for dense, pruned, is_held, real in self._pairs:
+        for dense, pruned, is_held, real, _ in self._pairs:
             if pruned in entries and dense.place == place == pruned.place:
                 examples[is_held].append(
                     Example(entries[pruned], cast(Exit, pruned.event).output, cast(Exit, dense.event).output, real)

@@ -1,9 +1,8 @@
 """Fitting one layer or BatchNorm of the pruned model to the dense model's outputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -12,22 +11,15 @@ from prunecli.pattern import Structured, Unstructured
 from prunecli.recovery import solvers
 from prunecli.recovery.brief import Goal
 from prunecli.recovery.events import Norm, Use
-from prunecli.recovery.matrices import arranged, row_count, rows_of
+from prunecli.recovery.judging import Judge
+from prunecli.recovery.matrices import arranged
+from prunecli.recovery.sightings import Sighting, sampled_rows
 from prunecli.recovery.statistics import Rows, gather, joined
 
 FEWEST_ROWS, HELD_ROWS = 16_384, 1024
 _FEWEST_FOR_MOMENTS = 16
 _NEARLY_EXACT, _CLEAR_GAIN = 0.15, 0.8
 _MOSTLY_LOST = 0.7
-_LARGEST_ROW = 3  # times the median
-
-
-class Sighting(NamedTuple):
-    """One batch at one layer."""
-
-    pruned: Use
-    dense: Use | None  # None if the dense model's rows are not the same rows
-    real: torch.Tensor | None  # an attention mask: which tokens are not padding
 
 
 class Errors(NamedTuple):
@@ -44,6 +36,8 @@ class Task:
     indices: Mapping[int, torch.Tensor]  # by axis of the weight, what slimming keeps
     shifts_bias: bool
     is_centred: bool  # a bias or a BatchNorm takes the mean of the error
+    restores_spread: bool
+    is_specialised: bool
     importance: str
 
 
@@ -53,36 +47,6 @@ class Evidence:
 
     problem: solvers.Problem
     held: Rows | None
-
-
-def sampled_rows(
-    sightings: Sequence[Sighting], limit: int, kept: torch.Tensor | None, arithmetic: torch.dtype, seed: int
-) -> Iterator[Rows]:
-    generator = torch.Generator().manual_seed(seed)
-    counts = [row_count(sighting.pruned.x, sighting.pruned.convolution) for sighting in sightings]
-    for (pruned, dense, real), count in zip(sightings, counts, strict=True):
-        picks = real.flatten().nonzero()[:, 0].cpu() if real is not None and real.shape == pruned.x.shape[:-1] else None
-        if sum(counts) > limit:
-            chosen = torch.randperm(count if picks is None else len(picks), generator=generator)
-            chosen = chosen[: ceil(count * limit / sum(counts))].sort().values
-            picks = chosen if picks is None else picks[chosen]
-        picks = None if picks is None else picks.to(pruned.x.device)
-        x = rows_of(pruned.x, pruned.convolution, picks)
-        drift = None if dense is None else rows_of(dense.x, dense.convolution, picks)
-        if drift is not None:
-            drift = drift - x if kept is None else drift.index_add(3, kept, x.to(drift.dtype), alpha=-1)
-        yield _tempered(x.flatten(2).to(arithmetic), None if drift is None else drift.flatten(2).to(arithmetic))
-
-
-def _tempered(x: torch.Tensor, drift: torch.Tensor | None) -> Rows:
-    """A few tokens of a transformer are far larger than the rest, and the fit must not serve those alone."""
-    sizes = torch.linalg.vector_norm(x, dim=(0, 2), keepdim=True).float()
-    weights = (_LARGEST_ROW * sizes[sizes > 0].median() / sizes).clamp_max(1).nan_to_num(1).to(x.dtype)
-    return (
-        Rows(x * weights, None if drift is None else drift * weights, weights)
-        if (weights < 1).any()
-        else Rows(x, drift, weights)
-    )
 
 
 def _matrices(use: Use, task: Task) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
@@ -106,8 +70,9 @@ def collect(
     limit = max(rows * start.shape[2], FEWEST_ROWS)
     statistics = gather(use.name, sampled_rows(fit, limit, kept, arithmetic, seed), dense, task.is_centred)
     held_rows = joined(list(sampled_rows(held, HELD_ROWS, kept, arithmetic, seed))) if held else None
-    detectors, are_filters = start if task.goal.pattern else None, bool(use.convolution or use.x.min() >= 0)
-    return Evidence(solvers.Problem(statistics, arithmetic, detectors, are_filters), held_rows)
+    detectors = start if task.goal.pattern else None
+    are_filters = bool(task.is_specialised or use.convolution or use.x.min() >= 0)
+    return Evidence(solvers.Problem(statistics, arithmetic, detectors, are_filters, task.is_specialised), held_rows)
 
 
 def fit_layer(use: Use, task: Task, evidence: Evidence, rounds: int) -> Errors | None:
@@ -131,24 +96,27 @@ def fit_layer(use: Use, task: Task, evidence: Evidence, rounds: int) -> Errors |
         shift = problem.statistics.mean @ (start - weights).mT
         return shift if drift_mean is None else shift + drift_mean
 
-    errors = None
+    errors, has_rows = None, problem.statistics.count >= start.shape[2]
     if evidence.held:
-        before, after = _errors(evidence.held, dense, start, [(w, shift_for(w)) for w in (first_cut, fitted)])
-        if after < _NEARLY_EXACT and not is_mask_only and problem.statistics.count > 2 * start.shape[2]:
-            loose = solvers.loosened(problem, start, pull, fitted)
-            (error,) = _errors(evidence.held, dense, start, [(loose, shift_for(loose))])
+        judge = Judge(
+            evidence.held, dense, start, shift_for, task.is_centred, task.restores_spread and not is_mask_only
+        )
+        cut, best = judge(first_cut), judge(fitted)
+        if best.error < _NEARLY_EXACT and not is_mask_only and problem.statistics.count > 2 * start.shape[2]:
+            loose = judge(solvers.loosened(problem, start, pull, fitted))
             # Damping pays off on data unlike the samples, so only a clear gain is worth giving it up.
-            fitted, after = (loose, error) if error < _CLEAR_GAIN * after else (fitted, after)
-        is_better = after < before or task.importance == "wanda"
-        errors = Errors(before, after if is_better else before)
-    # With nothing held out to judge by, a layer needs as many rows as it has columns.
-    is_better = is_better if evidence.held else problem.statistics.count >= start.shape[2]
-    is_better = is_better and bool(fitted.isfinite().all())
-    if task.shifts_bias and use.bias is not None and (is_better or evidence.held):
-        use.bias.add_(shift_for(fitted if is_better else first_cut).flatten())
-    if is_better and is_mask_only and not task.indices:  # exact in any type
+            best = loose if loose.error < _CLEAR_GAIN * best.error else best
+        best = best if best.error < cut.error or task.importance == "wanda" else cut
+        fitted, shift, errors = best.weights, best.shift, Errors(cut.error, best.error)
+    elif has_rows:  # with nothing held out to judge by, a layer needs as many rows as it has columns
+        shift = shift_for(fitted)
+    if not ((errors or has_rows) and fitted.isfinite().all()):
+        return errors
+    if task.shifts_bias and use.bias is not None:
+        use.bias.add_(shift.flatten())
+    if is_mask_only and not task.indices:  # exact in any type
         view.copy_(arranged(task.dense, use.convolution) * (fitted != 0).view(view.shape))
-    elif is_better:
+    elif fitted is not first_cut:
         view.copy_(fitted.view(view.shape))
     return errors
 
@@ -168,19 +136,6 @@ def _projection(task: Task, start: torch.Tensor, first_cut: torch.Tensor) -> sol
         return None
     allowed = start != 0
     return (lambda scores: choose(scores.mul_(allowed)) & allowed) if has_zeros else choose
-
-
-def _errors(
-    rows: Rows, dense: torch.Tensor, start: torch.Tensor, candidates: Sequence[tuple[torch.Tensor, torch.Tensor]]
-) -> list[float]:
-    def times(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return (x @ weights.to(x.dtype).mT).float()
-
-    lacking = torch.zeros(()) if rows.drift is None else times(rows.drift, dense)
-    size = (times(rows.pruned, start) + lacking).norm().clamp_min(1e-30)
-    return [
-        float((times(rows.pruned, w - start) + shift * rows.weights - lacking).norm() / size) for w, shift in candidates
-    ]
 
 
 def correct_norm(pruned: Sequence[Norm], dense: Sequence[Norm], kept: torch.Tensor | None, error: float) -> None:

@@ -20,10 +20,11 @@ from prunecli.recovery.calibration import Setting, computing
 from prunecli.recovery.elimination import Reader, reader_of, removal_costs
 from prunecli.recovery.energy import input_axis
 from prunecli.recovery.events import Listener, Use, watching
-from prunecli.recovery.layers import FEWEST_ROWS, HELD_ROWS, Sighting, sampled_rows
+from prunecli.recovery.layers import FEWEST_ROWS, HELD_ROWS
 from prunecli.recovery.matrices import arranged
 from prunecli.recovery.samples import real_tokens
 from prunecli.recovery.sensitivity import sensitivities
+from prunecli.recovery.sightings import Sighting, sampled_rows
 from prunecli.recovery.solvers import Problem
 from prunecli.recovery.statistics import Rows, Statistics, gather, joined
 from prunecli.recovery.twins import Twins, make_twins

@@ -22,6 +22,7 @@ from prunecli.recovery.twins import Twins
 
 _RATE = 0.012
 _POSITIONS, _MOST_PARTS = 640, 4
+_TOKENS_PER_CHANNEL = 4
 
 
 class Example(NamedTuple):
@@ -74,9 +75,15 @@ def refine(
             if step % parts == 0:
                 advance()
 
-    rate = _RATE * min(parts, 2)  # with many positions there is no fear of fitting the samples alone
+    # With many positions there is no fear of fitting the samples alone.
+    rate = _RATE * (2 if parts > 1 or _has_many_tokens(fit[0]) else 1)
     after = descend(block.tensors, energy.amplitudes(), losses(), steps * parts, rate, held_error, before)
     return Errors(before**0.5, after**0.5)
+
+
+def _has_many_tokens(example: Example) -> bool:
+    shapes = [tensor.shape for tensor in floats_in(example.target)[:1] if tensor.ndim == 3]
+    return any(shape[0] * shape[1] >= max(2 * _POSITIONS, _TOKENS_PER_CHANNEL * shape[2]) for shape in shapes)
 
 
 def _parts(example: Example) -> int:

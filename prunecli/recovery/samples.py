@@ -1,7 +1,7 @@
 """The calibration batches: some to fit on, some held out to judge by."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from math import ceil
 from typing import Any
@@ -29,6 +29,7 @@ class Samples:
     held: Sequence[Inputs]
     count: int
     held_count: int
+    plenty: float = 1.0  # how many times the usual number of samples the effort got
     views: int = 1
     view: Callable[[int], Iterator[Inputs]] | None = None  # the fit samples, augmented afresh for each number
 
@@ -37,11 +38,13 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
     """Evenly spaced, since data is often sorted by class or source. Labels are dropped."""
     seed_everything(derive_seed(seed))
     if data.fetch is None:
-        return _from_loader(data, count or _SAMPLES)
+        samples = _from_loader(data, count or _SAMPLES * effort.samples)
+        return replace(samples, plenty=_plenty(samples.count, _SAMPLES, effort))
     fetch = data.fetch
     first = next(tensors_in(_inputs(fetch(np.zeros(1, np.int64), None)).values), torch.empty(0))
     window = first.numel() if data.is_windows else 0
-    count = min(count or (max(_TOKENS // window, 8) if window else _SAMPLES), data.count)
+    usual = max(_TOKENS // window, 8) if window else _SAMPLES
+    count = min(count or usual * effort.samples, data.count)
     chosen = np.arange(count) * data.count // count
     is_held = np.arange(count) % _HELD_OUT_EVERY == min(count, _HELD_OUT_EVERY) - 1
     size = batch_size or (max(_BATCH_TOKENS // window, 1) if window else max(data.batch_size // 4, 1))
@@ -63,8 +66,14 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
         return (as_inputs(varied_images(inputs.args[0], generator)) for inputs in batches(fit, size, view))
 
     view = augmented if window or data.augments else None
-    views = effort.text_views if window else effort.image_views if view else 1
-    return Samples(data.name, list(batches(fit, fit_size)), list(batches(held, size)), count, len(held), views, view)
+    plenty = _plenty(count, usual, effort)
+    views = ceil((effort.text_views if window else effort.image_views if view else 1) / plenty)
+    fit_batches, held_batches = list(batches(fit, fit_size)), list(batches(held, size))
+    return Samples(data.name, fit_batches, held_batches, count, len(held), plenty, views, view)
+
+
+def _plenty(count: int, usual: int, effort: Effort) -> float:
+    return min(max(count / usual, 1), effort.samples)
 
 
 def _from_loader(data: Data, count: int) -> Samples:
@@ -99,6 +108,10 @@ def real_tokens(inputs: Inputs, device: torch.device) -> torch.Tensor | None:
     """Which tokens of a batch are not padding, if it says."""
     mask = inputs.kwargs.get("attention_mask")
     return mask.to(device, torch.bool) if torch.is_tensor(mask) and mask.ndim == 2 else None
+
+
+def size_of(inputs: Inputs) -> int:
+    return len(next(tensors_in(inputs.values)))
 
 
 def _inputs(batch: Any) -> Inputs:

@@ -24,7 +24,7 @@ from prunecli.sparsity.masks import keep_n_of_m
 
 Projection = Callable[[torch.Tensor], torch.Tensor]  # from scores, which it may change, to a mask
 _PULLS = (0.25, 0.7, 2.0)
-_DAMPING = 0.15
+_DAMPING, _CAUTIOUS_DAMPING = 0.15, 0.6
 _SCARCITY = 0.2
 _LIKELY, _LIKELY_FOR_FILTERS = 0.07, 0.2  # the variance of all rows' inputs, as a share of the samples'
 _OWN_ROW = 4.0  # that of a row's own, in variances of one input
@@ -38,6 +38,7 @@ class Problem:
     arithmetic: torch.dtype
     detectors: torch.Tensor | None = None  # rows of weights that read these inputs
     are_filters: bool = False
+    is_cautious: bool = False  # the samples leave out much of what the layer will see
 
     @cached_property
     def damping(self) -> torch.Tensor:
@@ -45,7 +46,8 @@ class Problem:
         samples never excite is damped as a typical one, since other data may."""
         energy, columns = self.statistics.energy, self.statistics.energy.shape[1]
         typical = energy.where(energy > 0, torch.nan).nanmedian(1, keepdim=True).values.nan_to_num(1.0)
-        return (_DAMPING + _SCARCITY * columns / self.statistics.count) * (energy + typical) / 2
+        least = _CAUTIOUS_DAMPING if self.is_cautious else _DAMPING
+        return (least + _SCARCITY * columns / self.statistics.count) * (energy + typical) / 2
 
     @cached_property
     def scale(self) -> torch.Tensor:

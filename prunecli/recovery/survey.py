@@ -20,7 +20,8 @@ from prunecli.recovery.descent import floats_in
 from prunecli.recovery.events import Entry, Event, Exit, Norm, Use, announcing, watching
 from prunecli.recovery.matrices import arranged, row_count
 from prunecli.recovery.runner import Runner
-from prunecli.recovery.samples import Samples
+from prunecli.recovery.samples import Samples, size_of
+from prunecli.recovery.sightings import starts_with_class_token
 from prunecli.recovery.twins import make_twins
 from prunecli.spec import ModelSpec
 from prunecli.training.evaluation import describe_batch
@@ -28,6 +29,7 @@ from prunecli.training.objective import CPU_BFLOAT16_FROM
 from prunecli.usercode import blame
 
 _HELD_ELEMENTS, _FEWEST_SAMPLES = 3 << 27, 8
+_LAST_PART = 3  # a third
 _TOLERANCE = 0.05  # of the outputs' spread; pruning itself moves them several times as far
 
 
@@ -54,10 +56,22 @@ class Survey:
     mutating: set[str] = field(default_factory=set)  # blocks that change their input in place
     sequence: list[tuple[str, bool]] = field(default_factory=list)  # each event's name, and whether it is an Exit
     outputs: list[torch.Tensor] = field(default_factory=list)
+    has_class_token: bool = False
+    takes_images: bool = False
 
     @property
     def macs(self) -> int:
         return sum(layer.macs * self.visits[place] for place, layer in self.layers.items())
+
+    @property
+    def specialised(self) -> list[str]:
+        """A vision transformer's last blocks. Their units stand for single concepts, most of which no sample shows,
+        and whatever lowers the error on the samples' tokens there lets those units fade."""
+        if not (self.has_class_token and self.takes_images):
+            return []
+        sizes = Counter(layer.block for layer in self.layers.values())
+        blocks = [block for block in self.elements if sizes[block] > 1]
+        return blocks[len(blocks) - len(blocks) // _LAST_PART :]
 
 
 def affordable(samples: Samples, survey: Survey) -> int:
@@ -76,8 +90,7 @@ def take_survey(model: Model, samples: Samples, settings: ModelSpec) -> Survey:
         survey = _survey(model, plain, batch)
     if not any(output.isfinite().any() for output in survey.outputs):
         raise InputError(f"The model returns no finite numbers for {samples.name}. Check the checkpoint and the data.")
-    size = len(next(tensors_in(batch.values)))
-    if is_double or survey.macs < CPU_BFLOAT16_FROM * size:
+    if is_double or survey.macs < CPU_BFLOAT16_FROM * size_of(batch):
         return survey
     has_bfloat16 = (
         torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
@@ -128,6 +141,8 @@ def _survey(model: Model, runner: Runner, batch: Inputs) -> Survey:
         else:
             shape = arranged(event.weight, event.convolution).flatten(2).shape
             layer = LayerSurvey(block, row_count(event.x, event.convolution), *shape)
+            if event.convolution is None and size_of(batch) > 1:
+                survey.has_class_token |= starts_with_class_token(event.x, size_of(batch))
             survey.layers.setdefault((event.name, event.start), layer)
             if block is not None:
                 survey.elements[block] = max(survey.elements[block], event.x.numel(), layer.macs // layer.columns)
@@ -137,5 +152,6 @@ def _survey(model: Model, runner: Runner, batch: Inputs) -> Survey:
         output = replace(runner, changes_input=False)(twins.dense, batch)
     survey.runner = replace(runner, changes_input=any(tensor._version for tensor in tensors_in(batch.values)))
     twins.release(twins.dense_tensors)  # now, not when the collector finds them
+    survey.takes_images = any(tensor.ndim > 3 for tensor in floats_in(batch.values))
     survey.outputs = floats_in(output)
     return survey

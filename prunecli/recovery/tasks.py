@@ -2,6 +2,7 @@
 
 import torch
 
+from prunecli.models.blocks import within
 from prunecli.recovery.brief import Brief
 from prunecli.recovery.energy import input_axis
 from prunecli.recovery.events import Use
@@ -24,8 +25,10 @@ def task_for(use: Use, twins: Twins, brief: Brief, survey: Survey) -> Task | Non
         weight = dense.as_strided(use.weight.shape, use.weight.stride(), use.weight.storage_offset())
     biases = (twins.pruned_tensors[name] for name in brief.biases)
     shifts_bias = use.bias is not None and any(use.bias is bias or use.bias._base is bias for bias in biases)
-    is_centred = shifts_bias or survey.normalised.get(use.name) in brief.statistics
-    return Task(goal, weight, indices, shifts_bias, is_centred, brief.importance)
+    is_normalised = survey.normalised.get(use.name) in brief.statistics
+    is_centred = shifts_bias or is_normalised
+    is_specialised = any(within(block, [use.name]) for block in survey.specialised)
+    return Task(goal, weight, indices, shifts_bias, is_centred, not is_normalised, is_specialised, brief.importance)
 
 
 def without_removed(dense: Use, brief: Brief) -> torch.Tensor | None:

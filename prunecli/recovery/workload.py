@@ -21,7 +21,8 @@ from prunecli.recovery.survey import LayerSurvey, Survey
 
 _VIEW_ELEMENTS = 3 << 26  # in one activation of all views
 _VALUES_PER_WEIGHT = 100
-_FEWEST_STEPS, _FEWEST_VIEWS = 24, 3  # the latter as far as steps go
+_SMALL_HEAD = 0.05  # of the weights
+_FEWEST_STEPS = 24
 # What work other than large products costs, in multiply-accumulates of those.
 _PER_ACTIVATION, _PER_WEIGHT, _PER_CUBE = 300, 600, 5
 
@@ -64,13 +65,15 @@ def plan_work(model: Model, brief: Brief, samples: Samples, survey: Survey, effo
         solving_memory = max(solving_memory, is_fitted * (40 * layer.groups * layer.columns**2 + 56 * size))
         if layer.block is not None:
             forward[layer.block] += _forward(layer)
+    turns = max(samples.views, ceil(effort.passes / samples.plenty))
     steps = {
-        block: max(effort.passes * batches * max(samples.views, _FEWEST_VIEWS), _FEWEST_STEPS)
+        block: max(turns * batches, _FEWEST_STEPS)
         for block in blocks
         if effort.passes and can_judge and weights[block] and survey.visits[block, 0.0] == 1
+        if block not in survey.specialised
     }
     step_work = {block: 3 * forward[block] + 2 * _PER_WEIGHT * weights[block] for block in blocks}
-    distilling_steps = effort.distilling_passes * batches * can_judge
+    distilling_steps = ceil(effort.distilling_passes * batches / samples.plenty) * can_judge
 
     held = sum(size for name, size in sizes.items() if distilling_steps or name not in model.absent)
     changing = sum(sizes[name] for name in brief.goals if distilling_steps or name not in model.absent)
@@ -95,7 +98,10 @@ def _views(model: Model, survey: Survey, blocks: Sequence[str], batches: int, mo
     for layer in survey.layers.values():
         weights[layer.block] += layer.macs // layer.rows
         values[layer.block] += layer.macs // layer.columns * batches
-    wanted = list(accumulate((ceil(_VALUES_PER_WEIGHT * weights[b] / max(values[b], 1)) for b in blocks), max))
+    needs = [ceil(_VALUES_PER_WEIGHT * weights[block] / max(values[block], 1)) for block in blocks]
+    # A view runs through all the blocks before it joins, which a small head does not repay.
+    rests = list(accumulate(weights[block] for block in reversed(blocks)))[::-1]
+    wanted = list(accumulate((n * (rest > _SMALL_HEAD * rests[0]) for n, rest in zip(needs, rests, strict=True)), max))
     largest = list(accumulate((survey.elements[block] for block in reversed(blocks)), max))[::-1]
     if model.on_disk:  # blocks that have been let go cannot be passed again, so all join at the start
         wanted, largest = wanted[-1:] * len(blocks), largest[:1] * len(blocks)
