@@ -107,7 +107,7 @@ def test_a_live_module_with_several_inputs_and_outputs_is_left_as_it_is():
 
 def test_a_batch_size_that_is_taken_with_len(cli):
     save((model := SignalNet().eval()).state_dict())
-    # With its name taken by another module, the file is imported under its path.
+    # With its name taken by another module, the file is imported under a name made from its path.
     code = Path(shutil.copy(ROOT / "configs/signals.py", "signal.py")).absolute()
     for output in ("x.onnx", "x.pt2"):
         cli.json("export", "model.pt", "--model", f"{code}:SignalNet", "--input-shape", "1,1,60", "-o", output)
