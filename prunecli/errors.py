@@ -1,8 +1,15 @@
 """The errors that prunecli raises on purpose, and the exit codes they stand for."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 EXIT_CHECK_FAILED = 1
+# torch, ONNX Runtime and safetensors raise these as general errors, so only the text tells.
+_NO_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED", re.IGNORECASE
+)
+_NO_DISK = re.compile(r"No space left on device|File too large|Disk quota exceeded|PytorchStreamWriter failed writing")
 
 
 class PruneError(Exception):
@@ -21,6 +28,45 @@ class DamagedError(InputError):
     """A file contradicts its own format. Whoever knows the file's name adds it and the remedy."""
 
 
+class ExhaustedError(PruneError):
+    """Memory or disk ran out. That says nothing about the model or the data, so nothing may work around it."""
+
+
+def exhaustion(error: BaseException) -> ExhaustedError | None:
+    """What to raise instead, if this error or one behind it says that memory or disk ran out."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    for link in chain:
+        if isinstance(link, ExhaustedError):
+            return link
+        text = "" if isinstance(link, PruneError) else str(link)[:2000]
+        if isinstance(link, MemoryError) or type(link).__name__ == "OutOfMemoryError" or _NO_MEMORY.search(text):
+            return ExhaustedError(
+                f"Out of memory ({text.partition(chr(10))[0][:120] or 'MemoryError'}). "
+                "Lower --batch-size, --samples or --input-shape, or choose another --device."
+            )
+        if found := _NO_DISK.search(text):
+            return ExhaustedError(f"Cannot write: {found[0]}. Make room beside the output and in TMPDIR, then retry.")
+    return None
+
+
+def raise_if_exhausted(error: BaseException) -> None:
+    if (found := exhaustion(error)) is error:
+        raise error
+    if found:
+        raise found from error
+
+
+@contextmanager
+def trying(kind: type[Exception] = Exception) -> Iterator[None]:
+    """As `contextlib.suppress`, for a trial that may fail. Running out of memory or disk is no answer to one."""
+    try:
+        yield
+    except kind as error:
+        raise_if_exhausted(error)
+
+
 def exit_code_of(error: Exception) -> int:
     return error.exit_code if isinstance(error, PruneError) else PruneError.exit_code
 
@@ -28,6 +74,8 @@ def exit_code_of(error: Exception) -> int:
 def message_of(error: Exception) -> str:
     if isinstance(error, PruneError):
         return str(error)
+    if exhausted := exhaustion(error):
+        return str(exhausted)
     if isinstance(error, OSError):
         place = f" ({error.filename})" if error.filename else ""
         return f"{error.strerror or error}{place}. Check the free space and permissions, then run it again."

@@ -45,6 +45,13 @@ class Custom:
     function: MaskFunction
     name = "custom"
 
+    def __repr__(self) -> str:
+        """The same in every process, and another once the function is edited: a resumed run compares it."""
+        code = getattr(self.function, "__code__", None)
+        constants = [value for value in getattr(code, "co_consts", ()) if isinstance(value, int | float | str)]
+        name = getattr(self.function, "__qualname__", None) or repr(self.function)
+        return f"Custom({name}, {getattr(code, 'co_code', b'').hex()}, {constants})"
+
 
 Pattern = Structured | Unstructured | Custom
 

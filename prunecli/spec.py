@@ -83,7 +83,7 @@ class SparsifySpec(Selection, PruningSpec):
     density: float | None = None
     scope: str | None = None
     importance: str | None = None
-    permute: bool | None = None
+    permute: bool = False
     keep_removed: bool = False
     remask: bool = False
 
@@ -175,6 +175,8 @@ class ModelSpec(Settings):
     args: Mapping[str, Any] = field(default_factory=dict)
     input_shape: Any = None
     example_inputs: Any = field(default=None, metadata=_CODE)
+    unrelated: tuple[str, ...] = field(default=(), metadata=_LIST)
+    slimmed: bool = False
     trust_pickle: bool = False
     device: str | None = None
     dtype: str | None = None
@@ -203,11 +205,14 @@ class DataSpec(Settings):
     mean: tuple[float, ...] = field(default=(), metadata=_LIST)
     std: tuple[float, ...] = field(default=(), metadata=_LIST)
     augment: bool | None = None
+    divide_by: float | None = None
+    trust_data: bool = False
 
     def validate(self) -> None:
         require_range(self, 1, "batch_size", "samples", "size", "resize")
         require_range(self, 2, "seq_len")
         require_range(self, 0, "workers")
+        require_range(self, 1e-30, "divide_by")
         require_choice("task", self.task, ("classification", "language", "regression"))
         require_choice("interpolation", self.interpolation, ("bilinear", "bicubic", "nearest", "lanczos"))
         require_code("metric", self.metric)

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from prunecli.errors import InputError, PruneError, suggestion
+from prunecli.errors import InputError, PruneError, raise_if_exhausted, suggestion
 
 _REFERENCE = re.compile(r"(.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*")
 
@@ -42,9 +42,16 @@ def blame(action: str) -> Iterator[None]:
     except PruneError:
         raise
     except (Exception, SystemExit) as error:
+        raise_if_exhausted(error)
         raise InputError(
             f"{action} failed with {type(error).__name__}: {str(error)[:400]}\n-v shows the traceback."
         ) from error
+
+
+def folder_of(reference: str) -> Path:
+    """Where the code of a reference is imported from."""
+    source = reference.rpartition(":")[0]
+    return Path(source).expanduser().resolve().parent if source.endswith(".py") else Path.cwd()
 
 
 def _import_module(name: str) -> ModuleType:
@@ -56,8 +63,11 @@ def _import_module(name: str) -> ModuleType:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Check the path before the colon.")
-    path = path.resolve()
+    folder, stem, path = path.parent.resolve(), path.stem, path.resolve()
     unique = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"  # a class's name ends up in exports, where no path belongs
+    if re.search(rb"^from \.", path.read_bytes(), re.MULTILINE):  # as a model's code from the Hub has them
+        sys.modules.setdefault(unique, ModuleType(unique)).__path__ = [str(folder)]
+        return importlib.import_module(f"{unique}.{stem}")
     for name in (path.stem, unique):
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
             return sys.modules[name]
@@ -77,10 +87,13 @@ def _import_file(path: Path) -> ModuleType:
 
 @contextmanager
 def importable(folder: Path) -> Iterator[None]:
+    """Nothing is cached beside the code, which may lie in an input folder."""
     sys.path.insert(0, str(folder))
+    wrote_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         yield
     finally:
+        sys.dont_write_bytecode = wrote_none
         sys.path.remove(str(folder))
 
 

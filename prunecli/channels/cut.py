@@ -1,22 +1,32 @@
 """Choosing the channels to keep and proving the choice, pinning what breaks until it holds."""
 
-from collections import Counter
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from prunecli.channels.cfg import cfg_layers, counts_for
+from prunecli.channels.cost import cost_function
 from prunecli.channels.groups import Graph, Group
 from prunecli.channels.importance import Importance, Scorer, Scores, ranked_axes
 from prunecli.channels.proof import Prover
 from prunecli.channels.reindex import Choice, Indices, indices_for, reindex
-from prunecli.channels.selection import Target, choose_counts, strongest
-from prunecli.errors import InputError
+from prunecli.channels.selection import Target, Unreachable, choose_counts, strongest
+from prunecli.channels.trace import OUTPUT
+from prunecli.errors import InputError, some_of
 from prunecli.models.model import Model
 from prunecli.progress import progress
 
 _SCALES = {"bn": "BatchNorm", "ln": "LayerNorm or GroupNorm"}
+_REMEDIES = {
+    "scale ranks them": "add --importance l2",
+    "^(excluded|not included)$": "change the globs",
+    "never ran": "run that layer in model.example_inputs in the spec",
+    "stored beside": "list that tensor under model.unrelated in the spec if it reads nothing inside the model",
+    "config.json has no": "add --scope global",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,9 @@ def find_cut(
             f"The model has no {_SCALES[str(importance)]} scales to rank; they may have been fused away. "
             "Use --importance l2, l1, random or your own function."
         )
+    if isinstance(target, Target) and target.measure == "macs" and graph.trace.uncounted:
+        names = some_of([f"{name} ({operation})" for name, operation in graph.trace.uncounted.items()], 2)
+        raise InputError(f"The MACs of {names} cannot be counted, so neither can a share. Use --params or --keep.")
     pinned = {
         group: reason
         for group in graph.groups
@@ -61,7 +74,11 @@ def find_cut(
     with progress("Proving the cut", len(scores), quiet) as advance:
         while scores:
             if isinstance(target, Target):
-                counts = choose_counts(graph, scores, target)
+                try:
+                    counts = choose_counts(graph, scores, target)
+                except Unreachable as error:
+                    remedy = "Raise the target" + ", lower --round-to" * (target.round_to != 1)
+                    raise InputError(f"{error}\n{_explanation(graph, pinned, target.measure, remedy)}") from None
             else:
                 counts = counts_for(graph, cfg_layers(graph, importance), target, list(scores), pinned)
             choice = {
@@ -79,16 +96,28 @@ def find_cut(
             pinned |= culprits
             scores = {group: values for group, values in scores.items() if group not in pinned}
             advance(len(culprits))
-    raise _nothing_to_slim(pinned)
+    explanation = _explanation(graph, pinned, "params", "Use `sparsify`")
+    raise NothingToSlim(f"No channel of this model can be removed.\n{explanation}")
 
 
 def _unranked(group: Group, importance: Importance) -> str | None:
     return None if ranked_axes(group, importance) else f"no {_SCALES[str(importance)]} scale ranks them"
 
 
-def _nothing_to_slim(pinned: Mapping[Group, str]) -> InputError:
-    lines = ["No channel of this model can be removed."]
-    for reason, count in Counter(pinned.values()).most_common(4):
-        example = next(group for group, why in pinned.items() if why == reason).first_layer.tensor
-        lines.append(f"  {example}{f' and {count - 1} more' if count > 1 else ''}: {reason}")
-    return NothingToSlim("\n".join([*lines, "Check the globs, try --importance l2, or use `sparsify`."]))
+def _explanation(graph: Graph, pinned: Mapping[Group, str], measure: str, remedy: str) -> str:
+    """The reasons that pin the most, and what would lift them."""
+    by_reason: dict[str, list[Group]] = {}
+    for group, reason in pinned.items():
+        by_reason.setdefault(re.sub(r"\.\d+", ".*", reason), []).append(group)
+
+    def saving(reason: str) -> float:
+        cost = cost_function(graph, by_reason[reason], measure)
+        full = np.array([len(group.channels) for group in by_reason[reason]], np.int64)
+        return (cost(full) - cost(0 * full)) / max(cost(full), 1)
+
+    lines, remedies = [], [remedy]
+    for reason in sorted(by_reason, key=lambda reason: (reason == OUTPUT, -saving(reason)))[:4]:
+        first, *rest = by_reason[reason]
+        lines.append(f"  {first.first_layer.tensor}{f' and {len(rest)} more' * bool(rest)}: {pinned[first]}")
+        remedies += [lifted for words, lifted in _REMEDIES.items() if re.search(words, reason)]
+    return "\n".join([*lines, ", or ".join(dict.fromkeys(remedies)) + "."])

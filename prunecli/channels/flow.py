@@ -72,6 +72,7 @@ class Recorder:
         self.widths: list[Labels] = []  # of each layer's output and each concatenation
         self.constant: dict[Axis, torch.Tensor] = {}  # by BatchNorm scale: channels already constant
         self.fixed_macs = 0
+        self.uncounted: dict[str, str] = {}  # by weight, an operation on it whose MACs are unknown
         self.is_chain = True
         self.is_discrete = False  # it sorts or selects by value, so its output can jump
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from prunecli.channels.bystanders import bystander_pins
 from prunecli.channels.flow import Role
 from prunecli.channels.labels import Axis, Labels, joined
 from prunecli.channels.trace import OUTPUT, Trace
@@ -115,9 +116,4 @@ def _pins(graph: Graph, model: Model, only_reorders: bool) -> list[tuple[Labels,
     reasons |= {name: f"{name} is stored in another form" for name, t in trace.tensors.items() if id(t) not in saved}
     pins += [(labels, reasons[axis.tensor]) for axis, labels in ledger.axes.items() if axis.tensor in reasons]
 
-    # A layer that never ran, such as an expert that no token reached, may read anything of its width.
-    unseen = {size: name for name in trace.unused for size in trace.tensors[name].shape[:2]}
-    for labels in recorder.widths:
-        if len(labels) in unseen:
-            pins.append((labels, f"{unseen[len(labels)]} never ran and may use them"))
-    return pins
+    return pins + bystander_pins(trace, model)

@@ -51,7 +51,7 @@ def _axis_scores(weight: torch.Tensor, axis: Axis, importance: Importance) -> Sc
         rows = by_channel.reshape(len(by_channel), -1)
         precise = torch.promote_types(rows.dtype, torch.float32)
         values = torch.linalg.vector_norm(rows, 2 if importance == "l2" else 1, dim=1, dtype=precise)
-    scores: Scores = values.double().cpu().numpy()
+    scores: Scores = values.cpu().double().numpy()
     if not np.isfinite(scores).all():
         raise InputError(f"{axis.tensor} contains NaN or infinity, or scores so. Use an earlier checkpoint.")
     # A filter's norm grows with its layer's size and initialisation; a scale means the same everywhere.

@@ -110,6 +110,19 @@ def recurrent(recorder: Recorder, op: Op) -> Dims:
     return unknown(recorder, op)
 
 
+def opaque_layer(recorder: Recorder, op: Op) -> Dims:
+    """Layers whose channels are not followed. Each output element takes one row of the weight."""
+    weight = op.arguments["weight"]
+    recorder.fixed_macs += op.outputs[0].numel() * (weight.numel() // weight.shape[-1 if op.name == "conv_tbc" else 0])
+    return unknown(recorder, op)
+
+
+def vector_product(recorder: Recorder, op: Op) -> Dims:
+    if not all(flow.is_weight for flow in op.inputs):
+        recorder.fixed_macs += max(flow.shape.numel() for flow in op.inputs)
+    return unknown(recorder, op)
+
+
 def embedding(recorder: Recorder, op: Op) -> Dims:
     table, indices = op.inputs
     recorder.ledger.pin(table.dims[0], *indices.dims)

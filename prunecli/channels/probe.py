@@ -23,6 +23,7 @@ _HALF = (torch.float16, torch.bfloat16)
 class Run(NamedTuple):
     outputs: list[torch.Tensor]
     samples: list[tuple[Axis, torch.Tensor]]  # of each layer's output, channels last
+    shapes: list[torch.Size]  # of the outputs for the traced input
 
 
 def probe(model: Model, graph: Graph, values: Values, silenced: Indices | None = None) -> Run:
@@ -35,7 +36,7 @@ def probe(model: Model, graph: Graph, values: Values, silenced: Indices | None =
         if output.numel():
             positions = output.movedim(-1 - _spatial_rank(layer), -1).unsqueeze(0)
             picks = tuple(torch.linspace(0, n - 1, 5).long() for n in positions.shape[:-1])
-            samples.append((axis, positions[picks].double()))
+            samples.append((axis, positions[picks].cpu().double()))
 
     with ExitStack() as stack:
         for axis in recorder.roles["output"]:
@@ -52,11 +53,12 @@ def probe(model: Model, graph: Graph, values: Values, silenced: Indices | None =
                 else:  # the same in effect, at the price of a copy
                     values[tensor] = values.get(tensor, tensor).detach() * _along(mask, tensor.ndim - axis.dim - 1)
         stack.enter_context(assigned(model.module, values))
-        inputs = model.inputs(graph.trace.batch)
+        examples = model.all_inputs(graph.trace.batch) + [s.copy_to(model.device) for s in [model.samples] if s]
         stack.enter_context(inference())
         if any(tensor.dtype in _HALF for tensor in graph.trace.tensors.values()):
             stack.enter_context(_FullPrecision())
-        return Run(list(tensors_in(inputs.run(model.module.eval()))), samples)
+        outputs = [list(tensors_in(inputs.run(model.module.eval()))) for inputs in examples]
+    return Run([tensor for own in outputs for tensor in own], samples, [tensor.shape for tensor in outputs[0]])
 
 
 def _plain_layers(model: Model, graph: Graph) -> Mapping[str, nn.Module]:
@@ -98,7 +100,9 @@ class _FullPrecision(EagerMode):
     operation at a time avoids both that and a float32 copy of the model."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return func(*map(_widened, args), **{key: _widened(value) for key, value in (kwargs or {}).items()})
+        # A view must be of the tensor itself, and rounds nothing.
+        first = [args[0] if func.is_view else _widened(args[0])] if args else []
+        return func(*first, *map(_widened, args[1:]), **{key: _widened(value) for key, value in (kwargs or {}).items()})
 
 
 def _widened(value: Any) -> Any:

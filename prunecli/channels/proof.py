@@ -19,11 +19,14 @@ from prunecli.channels.groups import Graph, Group
 from prunecli.channels.probe import Run, Values, probe
 from prunecli.channels.reindex import Choice, Indices, indices_for, is_reordering, reindex
 from prunecli.channels.trace import run_hollow
-from prunecli.errors import InputError
+from prunecli.errors import InputError, raise_if_exhausted
 from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
 from prunecli.models.resize import assigned
 from prunecli.models.streaming import streaming
+from prunecli.usercode import blame
+
+_TOLERANCE = 2e-3  # of an output's norm
 
 
 class Failure(NamedTuple):
@@ -44,7 +47,7 @@ class Prover:
         values = self._slimmed(indices, sliced or {})
         try:
             slimmed = self._run(values, applied=indices)
-            failure = self._compare_shapes(slimmed.outputs)
+            failure = self._compare_shapes(slimmed.shapes)
             if failure is None and not all(output.isfinite().all() for output in slimmed.outputs):
                 failure = self._check_finite(slimmed)
             failure = failure or self._check_training(values)
@@ -55,7 +58,7 @@ class Prover:
                 slimmed = self._run(self._slimmed(exact_indices, {}))
         except Exception as error:
             return _failure(error)
-        return self._compare_values(slimmed, self._run(self._stirred, exact_indices), exact_indices)
+        return self._compare_values(slimmed, self._run_dense(exact_indices), exact_indices)
 
     def culprits(self, choice: Choice, failure: Failure) -> dict[Group, str]:
         """The groups whose cut breaks the model, each with the reason."""
@@ -69,6 +72,7 @@ class Prover:
                 return dict.fromkeys(cut, f"a size is fixed in the code ({_place(site)})")
         if not failure.is_numerical and not fails(list(choice)):
             check = self.check  # only real values reach the code that fails
+            self._run_dense()  # if that fails too, no group is to blame
         return _bisect(list(choice), fails, failure)
 
     def _suspects(self, failure: Failure) -> Iterator[tuple[Site, list[Group]]]:
@@ -108,6 +112,10 @@ class Prover:
         with streaming(self.model, {}, lambda name, value: reindex(value, (applied or {}).get(name, {}))):
             return probe(self.model, self.graph, values, silenced)
 
+    def _run_dense(self, silenced: Indices | None = None) -> Run:
+        with blame("Running the unchanged model for the proof (try --dtype float32)"):
+            return self._run(self._stirred, silenced)
+
     def _check_shapes(self, choice: Choice) -> Failure | None:
         values = self._slimmed(indices_for(self.graph, choice), {})
         try:
@@ -115,7 +123,7 @@ class Prover:
                 outputs = run_hollow(self.model.module.eval(), self.model.inputs(self.graph.trace.batch))
         except Exception as error:
             return _failure(error)
-        return self._compare_shapes(list(tensors_in(outputs))) or self._check_training(values)
+        return self._compare_shapes([output.shape for output in tensors_in(outputs)]) or self._check_training(values)
 
     def _check_training(self, values: Values) -> Failure | None:
         failure = self._train(values)
@@ -135,43 +143,43 @@ class Prover:
         return None
 
     def _check_finite(self, slimmed: Run) -> Failure | None:
-        dense = self._run(self._stirred)
+        dense = self._run_dense()
         if not any(output.isfinite().any() for output in dense.outputs):
             raise InputError("The model returns NaN or infinity as it is. Check the checkpoint and --dtype.")
         pairs = zip(slimmed.outputs, dense.outputs, strict=True)
         is_worse = any(before.isfinite().all() and not after.isfinite().all() for after, before in pairs)
         return Failure("the output is no longer finite", is_numerical=True) if is_worse else None
 
-    def _compare_shapes(self, outputs: Sequence[torch.Tensor]) -> Failure | None:
+    def _compare_shapes(self, shapes: Sequence[torch.Size]) -> Failure | None:
         trace = self.graph.trace
-        is_same = trace.recorder.is_discrete or [output.shape for output in outputs] == trace.output_shapes
+        is_same = trace.recorder.is_discrete or shapes == trace.output_shapes
         return None if is_same else Failure("the output changes its shape")
 
     def _compare_values(self, slimmed: Run, silenced: Run, indices: Indices) -> Failure | None:
         is_discrete = self.graph.trace.recorder.is_discrete
-        tolerance = 2e-3 if self.model.device.type == "cpu" else 2e-2  # GPUs convolve in TF32
         if len(slimmed.samples) != len(silenced.samples) and not is_discrete:
             return Failure("other layers run", is_numerical=True)
         for (axis, actual), (other, expected) in zip(slimmed.samples, silenced.samples, strict=False):
             if is_discrete and axis != other:
                 break  # a near tie sent the two runs different ways
             kept = indices.get(axis.tensor, {}).get(axis.dim)
-            if not _is_close(actual, expected if kept is None else expected[..., kept], tolerance):
+            if not _is_close(actual, expected if kept is None else expected[..., kept]):
                 return Failure(f"{axis.tensor} computes something else", is_numerical=True)
         pairs = () if is_discrete and slimmed.samples else zip(slimmed.outputs, silenced.outputs, strict=True)
-        is_same = all(_is_close(actual, expected, tolerance) for actual, expected in pairs)
+        is_same = all(_is_close(actual, expected) for actual, expected in pairs)
         return None if is_same else Failure("the output changes", is_numerical=True)
 
 
-def _is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     if actual.shape != expected.shape or not torch.equal(actual.isfinite(), expected.isfinite()):
         return False
     if not expected.is_floating_point() or not expected.isfinite().all():
-        actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))
-    return bool(torch.dist(actual, expected) <= tolerance * expected.norm())
+        actual, expected = (tensor.cpu().double().nan_to_num(0, 0, 0) for tensor in (actual, expected))
+    return bool(torch.dist(actual, expected) <= _TOLERANCE * expected.norm())
 
 
 def _failure(error: Exception) -> Failure:
+    raise_if_exhausted(error)
     if isinstance(error, InputError):
         raise error
     frames = traceback.walk_tb(error.__traceback__)

@@ -18,9 +18,9 @@ from prunecli.checkpoint.table import Checkpoint, Revision
 from prunecli.checkpoint.tensor import Shape, Tensor
 from prunecli.errors import some_of
 from prunecli.models.binding import Binding, module_paths, tensors_of
+from prunecli.models.copies import owned_tensors
 from prunecli.models.model import Model, saved_values
 from prunecli.models.resize import assign, assigned
-from prunecli.models.saving import shared_with_copies
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ def rewrite(
     graph: Graph,
     cut: Cut,
     config_changes: Mapping[str, int],
-    repaired: Mapping[str, Tensor],
+    repaired: Mapping[Tensor, Tensor],
 ) -> Rewritten:
-    """`repaired` holds what calibration made of the first copy's tensors, by their keys in the checkpoint."""
+    """`repaired` holds what calibration made of the checkpoint's tensors."""
     module, tensors = model.module, graph.trace.tensors
     cfg = updated_cfg(graph, checkpoint.cfg, cut.indices) if checkpoint.cfg else None
     shifts, unfolded = fold_constants(graph, graph.trace, cut.choice)
@@ -58,10 +58,8 @@ def rewrite(
     values = {tensors[name]: value for name, value in own.items()}
     if repaired:
         saved = model.copies[0].state_dict.tensors
-        changes = {key: replacements[tensor] for key, tensor in saved.items() if tensor in replacements} | dict(
-            repaired
-        )
-        replacements |= shared_with_copies(model, changes, model.following_copies)
+        replacements |= repaired
+        changes = {key: replacements[tensor] for key, tensor in saved.items() if tensor in replacements}
         values |= saved_values(module, model.copies[0].with_tensors(changes))
     extras: dict[str, Any] = {}
     present: Any = vars(module).get("cfg")
@@ -90,12 +88,12 @@ def rewrite(
         for key, tensor in state_dict.tensors.items()
         if tensor in replacements and replacements[tensor].shape != tensor.shape
     }
-    result, notes = revised(checkpoint, Revision(replacements, pickled, tuple(cfg or ())), config_changes)
+    revision = Revision(replacements, owned_tensors(model.copies), pickled, tuple(cfg or ()))
+    result, notes = revised(checkpoint, revision, config_changes), tuple[str, ...]()
     if checkpoint.cfg and cfg is None:
         notes += ("The checkpoint's `cfg` cannot describe the new widths and was left as it is. Use `prunecli.load`.",)
-    if len(model.copies) > 1 and not model.folder:
-        fate = "now holds the repaired weights too" if repaired and model.following_copies else "was cut to match"
-        notes += (f"{model.other_copies}, a copy of the weights, {fate}.",)
+    if copies := [copy.label for copy in model.copies[1:] if not (model.folder and copy in model.twins)]:
+        notes += (f"{some_of(copies)}, a copy of the weights, was cut to match.",)
     if unfolded and not repaired:
         names = some_of([model.name_on_disk(name) for name in unfolded])
         notes += (f"No bias or BatchNorm follows {names}, so the removed channels' constants could not be folded.",)
@@ -110,7 +108,7 @@ def _laid_out_like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
 
 def _finished(tensor: torch.Tensor, name: str, indices: Indices, shifts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     if name in shifts:
-        tensor = (tensor.detach().double() + shifts[name].to(tensor.device)).to(tensor.dtype)
+        tensor = (tensor.detach().cpu().double() + shifts[name].cpu()).to(tensor.dtype).to(tensor.device)
     return reindex(tensor, indices.get(name, {}))
 
 
@@ -126,14 +124,15 @@ def reindexed_copy(
     """Values come from the file wherever the module holds them in another type or form."""
     replacements: dict[Tensor, Tensor] = {}
     for key, tensor in tensors_of(model.module).items():
-        name = graph.trace.recorder.names[id(tensor)]
+        name = graph.trace.recorder.names.get(id(tensor), key)
         if key not in copy.keys or not (name in indices or name in shifts):
             continue
         saved = copy.state_dict.tensors[copy.keys[key]]
         is_ready = name in ready and str(tensor.dtype) == f"torch.{saved.dtype.name}" and key not in copy.masks
         if saved not in replacements:
             replacements[saved] = keep(ready[name] if is_ready else _finished(to_torch(saved), name, indices, shifts))
-        for follower in (copy.state_dict.tensors[other] for other in copy.followers.get(key, ())):
+        followers = [copy.state_dict.tensors[other] for other in copy.followers.get(key, ())]
+        for follower in (*followers, *copy.state_dict.shadows.get(copy.keys[key], ())):
             if follower not in replacements:
                 replacements[follower] = keep(_finished(to_torch(follower), name, indices, {}))
     return replacements

@@ -1,5 +1,7 @@
 """The table of op rules, by ATen name. A composite operation that is not here is traced through its parts."""
 
+import re
+
 from prunecli.channels import layer_rules, shape_rules
 from prunecli.channels.shape_rules import Rule
 
@@ -46,6 +48,8 @@ _TABLE: dict[Rule, str] = {
     layer_rules.batched_product: "bmm baddbmm _grouped_mm",
     layer_rules.attention: "scaled_dot_product_attention",
     layer_rules.recurrent: "lstm gru rnn_tanh rnn_relu",
+    layer_rules.opaque_layer: "deform_conv2d bilinear conv_tbc",
+    layer_rules.vector_product: "mv addmv dot",
     layer_rules.embedding: "embedding",
     layer_rules.weight_norm: "_weight_norm",
     layer_rules.batch_norm: "batch_norm instance_norm",
@@ -57,3 +61,6 @@ RULES = {name: rule for rule, names in _TABLE.items() for name in names.split()}
 # A constant added to their first input comes out of these unchanged.
 TRANSPARENT = frozenset(f"{_POOLS} {_RESAMPLERS} alias detach clone contiguous to dropout feature_dropout".split())
 DISCRETE = frozenset({"topk", "sort", "nonzero", "argmax", "argmin", "nms", "multinomial", "round"})
+
+# These have no rule, but they only look up or move a weight's elements and so add no MACs.
+MOVING = re.compile(r"embedding|gather|scatter|index|take|masked|grid_sampler|fake_quant|searchsorted|bucketize")

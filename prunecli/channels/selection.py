@@ -13,6 +13,10 @@ from prunecli.channels.importance import Scores
 from prunecli.errors import InputError
 
 
+class Unreachable(InputError):
+    """The prunable groups are too few for the target. Whoever knows what is pinned adds the remedy."""
+
+
 @dataclass(frozen=True)
 class Target:
     measure: str  # keep, macs or params
@@ -115,9 +119,9 @@ def _to_budget(graph: Graph, groups: Sequence[Group], counts: Counts, steps: lis
     cost = cost_function(graph, groups, target.measure)
     dense = cost(np.array([len(group.channels) for group in groups]))
     if cost(counts) > target.share * dense:
-        raise InputError(
+        raise Unreachable(
             f"--{target.measure} {target.share:g} cannot be reached: with every prunable layer at its narrowest, "
-            f"{cost(counts) / dense:.3f} is left. Raise the target, lower --round-to, or try --importance l2."
+            f"{cost(counts) / dense:.3f} is left."
         )
     # Unrounded, the ranking is exact: no weaker channel may slip in because it is cheaper.
     return _grow(counts, steps, cost, target.share * dense, fill=target.round_to != 1 and not target.per_layer)

@@ -12,9 +12,11 @@ from prunecli.channels.cut import Cut
 from prunecli.channels.groups import Graph, Group
 from prunecli.channels.importance import Importance
 from prunecli.channels.labels import Axis
-from prunecli.channels.reindex import Choice, reordered, survivors
+from prunecli.channels.reindex import Choice, is_reordering, reordered, survivors
+from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
-from prunecli.reporting.report import Channels, GroupReport, LayerWidth, Report
+from prunecli.models.reference import takes
+from prunecli.reporting.report import Channels, GroupReport, LayerWidth, Proof, Report
 
 
 def describe_groups(
@@ -36,6 +38,17 @@ def describe_groups(
         )
 
     return tuple(map(group_report, graph.groups))
+
+
+def describe_proof(model: Model, graph: Graph, choice: Choice) -> Proof:
+    exact = sum(not group.is_mixed or is_reordering(group, kept) for group, kept in choice.items())
+    return Proof(
+        0 if model.examples is None else 1 + len(model.further_examples),
+        len(next(tensors_in(model.samples.values))) if model.samples else 0,
+        exact,
+        len(choice) - exact,
+        tuple(map(model.name_on_disk, graph.trace.unused)),
+    )
 
 
 def _layer_name(model: Model, axis: Axis) -> str:
@@ -61,6 +74,8 @@ def describe_cut(model: Model, graph: Graph, cut: Cut, importance: Importance, i
         cfg=tuple(cfg.cfg_of(graph, cfg.cfg_layers(graph, importance), cut.indices)),
         layers=tuple(layers),
         groups=describe_groups(model, graph, cut.choice, cut.pinned, {}),
+        proof=describe_proof(model, graph, cut.choice) if cut.choice else None,
+        takes_cfg=model.reference == "cfg" or takes(type(model.module), "cfg"),
     )
 
 

@@ -1,7 +1,7 @@
 """Following channels through a forward pass, operation by operation."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -13,8 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from prunecli.channels import hollow, shape_rules
 from prunecli.channels.flow import Flow, LayerCall, Op, Recorder, Role
 from prunecli.channels.labels import FIXED, Axis, dim_of
-from prunecli.channels.rules import DISCRETE, RULES, TRANSPARENT
+from prunecli.channels.rules import DISCRETE, MOVING, RULES, TRANSPARENT
+from prunecli.errors import trying
 from prunecli.models.binding import tensors_of
+from prunecli.models.devices import own_generators, seed_torch, without_tf32
 from prunecli.models.inputs import Inputs, tensors_in
 from prunecli.models.model import Model
 from prunecli.models.resize import assigned
@@ -33,7 +35,8 @@ class Trace:
     batch: int | None  # what it was traced at, if not that size
     output_shapes: list[torch.Size]
     steps_in_eval: int  # of the recorder's sequence
-    unused: Sequence[str]  # weights that no pass reached
+    unused: Sequence[str]  # parameters and buffers that no pass reached
+    uncounted: Mapping[str, str]  # by weight, the operation on it that `macs` leaves out
 
 
 def trace(model: Model, with_training: bool = True) -> Trace:
@@ -41,7 +44,7 @@ def trace(model: Model, with_training: bool = True) -> Trace:
     can_double = with_training and model.examples is None and all(shape[0] == 1 for shape in model.shapes)
     # Some models fix their batch size, and some branch on values, which a hollow pass gets wrong.
     for batch in (2, None) if can_double else (None,):
-        with suppress(Exception):
+        with trying():
             return _trace(model, True, batch, with_training)
     shapes = [list(shape) for shape in model.shapes] if model.examples is None else "its examples"
     with blame(f"Running the model on {shapes} (see --input-shape, or model.example_inputs in the spec)"):
@@ -66,16 +69,20 @@ def _trace(model: Model, is_hollow: bool, batch: int | None, with_training: bool
     for call in calls:
         call.macs //= batch or 1
         macs += call.macs
+    uncounted = dict(recorder.uncounted)
+    for inputs in model.all_inputs(batch)[1:] if with_training else ():
+        with assigned(module, {}), _with_stacks(model):
+            tracer.run(module.eval(), inputs)
 
     def unused() -> list[str]:
-        is_layer = {name: isinstance(t, nn.Parameter) and t.ndim > 1 for name, t in tensors.items()}
-        return [name for name, tensor in tensors.items() if is_layer[name] and id(tensor) not in tracer.used]
+        stored = (name for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel() > 1)
+        return [name for name in stored if id(tensors[name]) not in tracer.used]
 
     if with_training and unused():  # an auxiliary head, say
         # If it needs targets to train, what stays unused is protected by its size.
-        with suppress(Exception), assigned(module, {}), _with_stacks(model):
+        with trying(), assigned(module, {}), _with_stacks(model):
             tracer.run(module.train(), model.inputs(batch))
-    return Trace(tensors, recorder, calls, macs, batch, shapes, steps, unused())
+    return Trace(tensors, recorder, calls, macs, batch, shapes, steps, unused(), uncounted)
 
 
 def _with_stacks(model: Model) -> AbstractContextManager[None]:
@@ -104,12 +111,12 @@ def _handwritten_scales(module: nn.Module, recorder: Recorder) -> list[torch.Ten
 
 @contextmanager
 def inference() -> Iterator[None]:
-    """No gradients, the same random numbers every time, and no fused kernel that hides a layer."""
+    """No gradients, the same random numbers every time, true float32, and no fused kernel that hides a layer."""
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.random.fork_rng(devices=[]), torch.inference_mode():
-            torch.default_generator.manual_seed(0)
+        with own_generators(), without_tf32(), torch.inference_mode():
+            seed_torch(0)
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(had_fast_path)
@@ -182,6 +189,10 @@ class _Tracer(EagerMode):
         op = Op(name, arguments, inputs, _tensors([result]))
         dims = self._apply(rule or shape_rules.unknown, op, tensors) if self.follow and op.outputs else ()
         is_weight = all(flow.is_weight for flow in inputs)
+        if rule is None and not is_weight and not MOVING.search(name):
+            for flow in (flow for flow in inputs if flow.is_weight and len(flow.shape) > 1):
+                if axis := next(filter(None, map(recorder.ledger.owner, flow.dims)), None):
+                    recorder.uncounted[axis.tensor] = name
         sources = self._sources(op) if self.follow and op.outputs else ()
         for flow in inputs:
             self.unread.pop(id(flow), None)

@@ -6,15 +6,16 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from prunecli.checkpoint import hub
-from prunecli.checkpoint.folder import FOREIGN_SUFFIXES, holds_weights
+from prunecli.checkpoint.folder import is_foreign
 from prunecli.checkpoint.onnx_file import data_path
+from prunecli.checkpoint.ownership import foreign_part
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.errors import InputError, PruneError
+from prunecli.errors import ExhaustedError, InputError, PruneError, exhaustion
 
 Form = Literal["same", "safetensors", "torch", "folder", "onnx", "pt2"]
 _FORMS: dict[str, Form] = {".safetensors": "safetensors", **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch")}
@@ -27,6 +28,7 @@ class Destination:
     path: Path
     form: Form
     force: bool
+    source: Path | None = None  # the input
 
 
 def choose_destination(
@@ -45,7 +47,7 @@ def choose_destination(
         form = _FORMS.get(path.suffix.lower(), "same")
         if source.is_file() and (path.suffix == source.suffix or form == checkpoint.files[0].format):
             form = "same"
-        destination = Destination(path, "same" if output is None else form, force)
+        destination = Destination(path, "same" if output is None else form, force, source)
     if checkpoint.is_onnx and path.suffix.lower() != ".onnx":
         raise InputError(f"An ONNX model stays one, which {path} is not. Name an .onnx output.")
     if path.suffix.lower() in _GRAPHS and not checkpoint.is_onnx:
@@ -68,23 +70,17 @@ def choose_export(checkpoint: Checkpoint, output: str | None, packs: bool, adds_
     else:
         path = Path(output).expanduser()
         form = (_FORMS | _GRAPHS).get(path.suffix.lower())
-        is_foreign = path.name.endswith((*FOREIGN_SUFFIXES, ".engine", ".plan", ".trt", ".pb", ".mlpackage"))
-        if output.endswith("/") or (form is None and not is_foreign):
+        if output.endswith("/") or (form is None and not is_foreign(path.name) and path.suffix != ".mlpackage"):
             form = "folder"
     if form is None:
         raise InputError(
             f"prunecli cannot write {path.suffix} files. Name a .onnx, .pt2, .pt or .safetensors file, or a folder."
         )
-    is_other_folder = path.is_dir() and not checkpoint.folder and not (path / "config.json").exists()
-    if is_other_folder and any(
-        other.name not in ("model.safetensors", "model.packed.safetensors") for other in path.iterdir()
-    ):
-        raise InputError(f"{path} is a folder with other things in it. Name a file inside it, or a new folder.")
     check_replaceable(path, checkpoint, force)
     # A folder of safetensors keeps its shards and its parts. Anything else gives up one state dict.
     is_as_wanted = checkpoint.folder and all(file.format == "safetensors" for file in checkpoint.files)
     is_same = form == "folder" and is_as_wanted and not (packs or adds_keys or checkpoint.unchosen)
-    return Destination(path, "same" if is_same else form, force)
+    return Destination(path, "same" if is_same else form, force, checkpoint.path)
 
 
 def _default_path(checkpoint: Checkpoint, source: Path, tag: str) -> Path:
@@ -113,16 +109,44 @@ def check_replaceable(path: Path, checkpoint: Checkpoint, force: bool) -> None:
             raise InputError(f"The output {path} holds the input or lies inside it. Choose another with -o.")
     if any(parent.exists() and not parent.is_dir() for parent in path.parents):
         raise InputError(f"The output {path} lies under a file. Choose another with -o.")
+    if path.is_dir() and any(path.iterdir()) and Path.cwd().is_relative_to(path.resolve()):
+        raise InputError(f"The output {path} holds the working directory. Choose a new folder with -o.")
+    _check_free(path, checkpoint.path, force)
+
+
+def _check_free(path: Path, source: Path | None, force: bool) -> None:
     if not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir())):
         return
-    if path.is_dir():
-        is_checkpoint = (path / "model_index.json").exists() or any(holds_weights(p.name) for p in path.iterdir())
-        if not is_checkpoint or Path.cwd().is_relative_to(path.resolve()):
-            raise InputError(f"{path} is a folder with other things in it. Choose a new folder with -o.")
-    elif path.exists() and not path.is_file():
+    if path.exists() and not (path.is_file() or path.is_dir()):
         raise InputError(f"{path} is not a regular file. Choose another output, or use --dry-run.")
+    if (foreign := foreign_part(path, source)) is not None:
+        problem = "exists and is not" if foreign == path else f"holds {foreign.relative_to(path)}, which is not"
+        raise InputError(
+            f"{path} {problem} as prunecli wrote it, so it will not be replaced. Move it, or choose another with -o."
+        )
     if not force:
         raise InputError(f"{path} already exists. Add --force to replace it, or choose another with -o.")
+
+
+@contextmanager
+def claimed(output: Path) -> Iterator[None]:
+    """Keep other runs from this output, and from the files in which a long run keeps its progress."""
+    path = output.absolute().parent / f".{output.absolute().name}.prunecli-lock"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    busy = InputError(f"Another run is writing {output}. Wait for it, or choose another output with -o.")
+    with path.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise busy from None
+        except OSError:
+            pass  # some network file systems have no locks
+        if not path.exists() or not os.path.samestat(os.fstat(lock.fileno()), path.stat()):
+            raise busy  # it ended just now
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -140,7 +164,7 @@ def staging(beside: Path) -> Iterator[Path]:
                     (stage / "starting").rename(stage / "lock")
                 yield stage
     except OSError as error:
-        raise PruneError(
+        raise (ExhaustedError if exhaustion(error) else PruneError)(
             f"Cannot write {beside}: {error.strerror or error}. Nothing was changed; "
             "make room or choose another place with -o."
         ) from error
@@ -158,15 +182,15 @@ def _remove_abandoned(parent: Path) -> None:
 def publish_with_data(staged: Path, destination: Destination) -> None:
     """An ONNX model's external data goes first, so that the model never stands without it."""
     if data_path(staged).exists():
-        publish(data_path(staged), data_path(destination.path), destination.force)
-    publish(staged, destination.path, destination.force)
+        _check_free(destination.path, destination.source, destination.force)
+        publish(data_path(staged), replace(destination, path=data_path(destination.path)))
+    publish(staged, destination)
 
 
-def publish(staged: Path, path: Path, force: bool) -> None:
+def publish(staged: Path, destination: Destination) -> None:
     """Give a finished file or folder its name. It lies in a subfolder of its stage."""
-    occupied = os.path.lexists(path) and (not path.is_dir() or any(path.iterdir()))
-    if occupied and not force:
-        raise InputError(f"{path} already exists. Add --force to replace it.")
+    path = destination.path
+    _check_free(path, destination.source, destination.force)  # something may have appeared there meanwhile
     if not os.path.lexists(path) or not (staged.is_dir() or path.is_dir()):
         staged.replace(path)
         return

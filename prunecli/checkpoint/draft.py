@@ -1,27 +1,31 @@
 """An output being written: a place for every tensor, and the copying of whatever nobody rewrites."""
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
 
-from prunecli.checkpoint import packed, safetensors_file, torch_zip
+from prunecli.checkpoint import extra_state, packed, safetensors_file, torch_zip
 from prunecli.checkpoint.destination import Form
 from prunecli.checkpoint.folder import is_index
 from prunecli.checkpoint.manifest import Manifest
-from prunecli.checkpoint.media import Storage, in_memory
+from prunecli.checkpoint.media import HELD_OPEN, Handle, Reopened, Storage, in_memory
+from prunecli.checkpoint.ownership import fingerprint
 from prunecli.checkpoint.pieces import piece_tasks
 from prunecli.checkpoint.table import Checkpoint, StateDict
 from prunecli.checkpoint.tensor import Box, Tensor, byte_view, contiguous
 from prunecli.checkpoint.torch_pickle import state_dict_node, tensor_node
 from prunecli.errors import InputError, some_of
 from prunecli.workers import Task
+
+_LARGEST_SIZE = 1 << 60
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Draft:
     finish: Callable[[Manifest | None], None] = lambda manifest: None
     carried: Mapping[Storage, Storage] = field(default_factory=dict)  # storages that are kept byte for byte
     files: tuple[Path, ...] = ()
-    notes: tuple[str, ...] = ()
+    finish_others: Callable[[], None] = lambda: None  # all files but the first, whose manifest lists their sizes
 
     def background_tasks(self, written: Iterable[Tensor]) -> list[Task[list[None]]]:
         """Copy the carried bytes that the `written` targets leave out. Run these first: strided targets
@@ -94,27 +98,73 @@ def start_draft(
 ) -> Draft:
     """`metadata` is for a packed output."""
 
-    def create(file_path: Path) -> BinaryIO:
+    created: list[Path] = []
+    folder: list[int] = []
+
+    def create(file_path: Path) -> Handle:
         file_path.parent.mkdir(parents=True, exist_ok=True)
-        return resources.enter_context(file_path.open("x+b", buffering=0))
+        created.append(file_path)
+        if len(created) <= HELD_OPEN:
+            return resources.enter_context(file_path.open("x+b", buffering=0))
+        if not folder:
+            folder.append(os.open(path, os.O_RDONLY))
+            resources.callback(os.close, folder[0])
+        file_path.touch(exist_ok=False)
+        return Reopened(file_path.relative_to(path), file_path.stat().st_ino, folder[0])
+
+    is_file = form != "folder" and not (form == "same" and checkpoint.folder)
+    config = checkpoint.state_dicts[0].config
+    if form == "same":
+        weights = _paths_alike(checkpoint, path)
+        _write_side_files(checkpoint, path, checkpoint.side_files)
+    elif form == "folder":
+        weights = (path / (_stem(checkpoint) + (packed.SUFFIX if metadata else ".safetensors")),)
+        path.mkdir()
+        _write_side_files(checkpoint, path, [other for other in checkpoint.side_files if not is_index(other)])
+        if not checkpoint.folder and config:
+            (path / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    else:
+        weights = (path,)
 
     # A file has nowhere else to keep what a folder says of its model.
-    is_file = form != "folder" and not (form == "same" and checkpoint.folder)
-    config = checkpoint.state_dicts[0].config if is_file and checkpoint.path else {}
-    config = {key: value for key, value in config.items() if key != "_name_or_path"}
-    room = len(json.dumps(replace(largest_manifest, config=config).dumps()))  # as safetensors quotes it
+    config = {key: value for key, value in config.items() if key != "_name_or_path" and is_file and checkpoint.path}
+    files: dict[str, Any] = {}
+    if not is_file:
+        files = {own.relative_to(path).as_posix(): fingerprint(own) for own in sorted(path.rglob("*")) if own.is_file()}
+        files |= dict.fromkeys((own.relative_to(path).as_posix() for own in weights), _LARGEST_SIZE)
+    room = len(json.dumps(replace(largest_manifest, config=config, files=files).dumps()))  # as safetensors quotes it
     if form == "same":
-        draft = _alike(checkpoint, path, create, room)
-    elif form == "folder":
-        weights = path / (_stem(checkpoint) + (packed.SUFFIX if metadata else ".safetensors"))
-        draft = _converted(checkpoint, create(weights), "safetensors", room, weights, metadata or {})
-        _write_side_files(checkpoint, path, [other for other in checkpoint.side_files if not is_index(other)])
-        if not checkpoint.folder and checkpoint.state_dicts[0].config:
-            (path / "config.json").write_text(json.dumps(checkpoint.state_dicts[0].config, indent=2) + "\n")
-        draft = replace(draft, notes=_left_out(checkpoint)) if checkpoint.folder else draft
+        draft = _alike(checkpoint, weights, create, room)
     else:
-        draft = _converted(checkpoint, create(path), form, room, path, metadata or {})
-    return replace(draft, finish=lambda manifest: draft.finish(manifest and replace(manifest, config=config)))
+        kind = "safetensors" if form == "folder" else form
+        draft = _converted(checkpoint, create(weights[0]), kind, room, weights[0], metadata or {})
+
+    def finish(manifest: Manifest | None) -> None:
+        draft.finish_others()
+        if not is_file:  # the first file's size depends on the manifest, which marks it well enough
+            files.update({own.relative_to(path).as_posix(): own.stat().st_size for own in weights[1:]})
+            files[weights[0].relative_to(path).as_posix()] = None
+        draft.finish(replace(manifest or Manifest(), config=config, files=files))
+
+    return replace(draft, finish=finish)
+
+
+def left_out_of(checkpoint: Checkpoint, form: Form) -> dict[str, str]:
+    """What an output of this form will lack of the checkpoint: by name, the reason."""
+    if form == "same":
+        return dict(checkpoint.left_out)
+    state_dict = checkpoint.state_dicts[0]
+    names = [other.place for other in (*checkpoint.state_dicts[1:], *checkpoint.unchosen)]
+    for file in checkpoint.files:
+        inside = f"{file.path.relative_to(checkpoint.folder).as_posix()}/" if checkpoint.folder else ""
+        names += [inside + entry for entry in file.entries]
+    names += ["the pickled module's class and attributes"] * bool(
+        checkpoint.path and any(d.modules for file in checkpoint.files for d in file.state_dicts)
+    )
+    for path in checkpoint.side_files if form != "folder" and checkpoint.folder else ():
+        if not is_index(path) and not (path.name == "config.json" and path.parent == state_dict.folder):
+            names.append(path.relative_to(checkpoint.path or "").as_posix())
+    return {**dict.fromkeys(names, "the output holds one state dict alone"), **checkpoint.left_out}
 
 
 def _stem(checkpoint: Checkpoint) -> str:
@@ -123,24 +173,32 @@ def _stem(checkpoint: Checkpoint) -> str:
     return "model" if name == "pytorch_model" else name
 
 
-def _alike(checkpoint: Checkpoint, path: Path, create: Callable[[Path], BinaryIO], room: int) -> Draft:
+def _paths_alike(checkpoint: Checkpoint, path: Path) -> tuple[Path, ...]:
     assert checkpoint.path is not None
     paths = tuple(path / file.path.relative_to(checkpoint.path) for file in checkpoint.files)
     if checkpoint.folder:  # what is written is unpacked
         paths = tuple(own.with_name(own.name.replace(packed.SUFFIX, ".safetensors")) for own in paths)
+    return paths
+
+
+def _alike(checkpoint: Checkpoint, paths: tuple[Path, ...], create: Callable[[Path], Handle], room: int) -> Draft:
+    # A model in a subfolder keeps its own manifest.
+    kept = [file.manifest if file.path.parent != checkpoint.files[0].path.parent else None for file in checkpoint.files]
     layouts = [
-        file.lay_out(create(file_path), 0 if index else room)
-        for index, (file, file_path) in enumerate(zip(checkpoint.files, paths, strict=True))
+        file.lay_out(create(file_path), len(json.dumps(text or "")) if index else room)
+        for index, (file, file_path, text) in enumerate(zip(checkpoint.files, paths, kept, strict=True))
     ]
-    _write_side_files(checkpoint, path, checkpoint.side_files)
+
+    def finish_others() -> None:
+        for layout, text in zip(layouts[1:], kept[1:], strict=True):
+            layout.finish(text)
 
     def finish(manifest: Manifest | None) -> None:
-        for index, layout in enumerate(layouts):
-            layout.finish(manifest.dumps() if manifest and not index else None)
+        layouts[0].finish(manifest.dumps() if manifest else None)
 
     carried = {source: target for layout in layouts for source, target in layout.placed.items()}
     targets = {name: Tensor(carried[t.storage], *t[1:]) for name, t in checkpoint.named_tensors()}
-    return Draft(targets, finish, carried, paths, _left_out(checkpoint))
+    return Draft(targets, finish, carried, paths, finish_others)
 
 
 def _write_side_files(checkpoint: Checkpoint, folder: Path, side_files: Iterable[Path]) -> None:
@@ -153,13 +211,8 @@ def _write_side_files(checkpoint: Checkpoint, folder: Path, side_files: Iterable
             shutil.copyfile(side_file, copy)
 
 
-def _left_out(checkpoint: Checkpoint) -> tuple[str, ...]:
-    names = [str(other.relative_to(checkpoint.path or "")) for other in checkpoint.left_out]
-    return (f"Not copied, being links or weights in other formats: {some_of(names)}.",) if names else ()
-
-
 def _converted(
-    checkpoint: Checkpoint, handle: BinaryIO, form: Form, room: int, path: Path, metadata: Mapping[str, str]
+    checkpoint: Checkpoint, handle: Handle, form: Form, room: int, path: Path, metadata: Mapping[str, str]
 ) -> Draft:
     """One state dict, alone in a file of another format."""
     state_dict = only_state_dict(checkpoint)
@@ -167,10 +220,15 @@ def _converted(
     carried: dict[Storage, Storage] = {}
     earlier = checkpoint.files[0].metadata if checkpoint.files else {}
     if form == "safetensors":
+        for key in state_dict.extra:
+            raise InputError(f"safetensors cannot hold '{key}', which is not a tensor. Write a .pt file.")
         targets, layout = safetensors_file.lay_out_new(tensors, {**earlier, **metadata}, handle, room)
     else:
-        keys = {storage: str(i) for i, storage in enumerate(dict.fromkeys(t.storage for t in tensors.values()))}
+        stored = [*tensors.values(), *(tensor for extra in state_dict.extra.values() for tensor in extra.tensors)]
+        keys = {storage: str(i) for i, storage in enumerate(dict.fromkeys(t.storage for t in stored))}
         nodes = {key: tensor_node(tensor, keys[tensor.storage]) for key, tensor in tensors.items()}
+        for key, extra in state_dict.extra.items():
+            nodes[key] = extra_state.to_node(extra, lambda tensor: tensor_node(tensor, keys[tensor.storage]))
         storages = {key: storage for storage, key in keys.items()}
         layout = torch_zip.lay_out_new(state_dict_node(nodes), storages, handle)
         carried = dict(layout.placed)
@@ -179,10 +237,7 @@ def _converted(
     def finish(manifest: Manifest | None) -> None:
         layout.finish(manifest.without_prefix(state_dict.prefix).dumps() if manifest else None)
 
-    has_extras = checkpoint.side_files or state_dict.modules or any(f.has_extras for f in checkpoint.files)
-    notes = ("The output holds the state dict alone, without the rest of the input.",) if has_extras else ()
-    named = {state_dict.prefix + key: target for key, target in targets.items()}
-    return Draft(named, finish, carried, (path,), notes if checkpoint.path else ())
+    return Draft({state_dict.prefix + key: target for key, target in targets.items()}, finish, carried, (path,))
 
 
 def only_state_dict(checkpoint: Checkpoint) -> StateDict:

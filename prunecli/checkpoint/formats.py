@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from prunecli.checkpoint import onnx_file, safetensors_file, torch_legacy, torch_zip
-from prunecli.checkpoint.media import File
+from prunecli.checkpoint.media import File, Reopened
 from prunecli.checkpoint.table import WeightsFile
 from prunecli.errors import DamagedError, InputError
 
@@ -19,17 +19,26 @@ _IMPOSTORS = {
 }
 
 
-def open_weights(path: Path, resources: ExitStack) -> WeightsFile:
+def format_of(head: bytes) -> str | None:
+    """From a file's first bytes. A zip archive may still turn out to be of another kind."""
+    if head[4:9] == b"\0\0\0\0{":
+        return "safetensors"
+    if head.startswith(b"PK\x03\x04"):
+        return "zip"
+    return "legacy" if head.startswith(b"\x80") and torch_legacy.MAGIC in head[:32] else None
+
+
+def open_weights(path: Path, resources: ExitStack, stays_open: bool = True) -> WeightsFile:
     with reading(path):
-        file = open_file(path, resources)
+        file = open_file(path, resources, stays_open)
         if path.suffix == ".pt2":
             raise InputError("it is an exported program. Use the checkpoint that it came from")
         head = file.read(0, min(file.size, 512))
-        if head.startswith(b"PK\x03\x04") and head[4:9] != b"\0\0\0\0{":
+        if format_of(head) == "zip":
             weights = torch_zip.read(path, file, resources)
-        elif head[4:9] == b"\0\0\0\0{":
+        elif format_of(head) == "safetensors":
             weights = safetensors_file.read(path, file)
-        elif head.startswith(b"\x80") and torch_legacy.MAGIC in head[:32]:
+        elif format_of(head) == "legacy":
             weights = torch_legacy.read(path, file)
         elif head.startswith(b"\x08") and path.suffix.lower() == ".onnx":
             weights = onnx_file.read(path, file, resources)
@@ -43,9 +52,11 @@ def open_weights(path: Path, resources: ExitStack) -> WeightsFile:
         return weights
 
 
-def open_file(path: Path, resources: ExitStack) -> File:
+def open_file(path: Path, resources: ExitStack, stays_open: bool = True) -> File:
     if not path.is_file():
         raise InputError("it is not a regular file. Save it to disk first")
+    if not stays_open:
+        return File(Reopened(path.absolute(), path.stat().st_ino))
     return File(resources.enter_context(path.open("rb", buffering=0)))
 
 

@@ -1,5 +1,7 @@
 """A live `nn.Module` as a checkpoint, and torch tensors to and from lazy ones. This imports torch."""
 
+import io
+import pickle
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,11 +11,12 @@ import torch
 from torch import nn
 
 from prunecli.checkpoint import dtypes
+from prunecli.checkpoint.extra_state import KEY
 from prunecli.checkpoint.media import Storage, in_memory
 from prunecli.checkpoint.modules import ObjectReader, flatten_module, module_info
-from prunecli.checkpoint.table import Checkpoint, ModuleInfo
+from prunecli.checkpoint.table import Checkpoint, Extra, ModuleInfo
 from prunecli.checkpoint.tensor import Tensor, contiguous
-from prunecli.errors import InputError
+from prunecli.errors import InputError, trying
 
 # Set on a live parameter that was pruned, for training to hold its zeros however few or many they are.
 PRUNED_MARK = "_prunecli_pruned"
@@ -46,8 +49,41 @@ def read_module(module: nn.Module) -> Checkpoint:
         raise InputError(f"Expected a path or an nn.Module, not {type(module).__name__}.")
     reader = ObjectReader(_fields, _classes, Viewer(), lambda members: list(members or ()))
     state_dict = flatten_module(module, "", reader)
+    tensors, others, extra = dict(state_dict.tensors), dict(state_dict.others), {}
+    for key, value in extra_states(module).items():
+        if isinstance(view := reader.tensor(value), Tensor):
+            tensors[key] = view
+            continue
+        others[key] = "state that cannot be pickled"
+        with trying():
+            extra[key] = packed_extra(value)
+            del others[key]
     config = getattr(getattr(module, "config", None), "__dict__", {})
-    return Checkpoint(f"<{type(module).__name__}>", (replace(state_dict, config=config),))
+    state_dict = replace(state_dict, tensors=tensors, others=others, extra=extra, config=config)
+    return Checkpoint(f"<{type(module).__name__}>", (state_dict,))
+
+
+def extra_states(module: nn.Module) -> dict[str, Any]:
+    """By key in the module's state dict."""
+    return {
+        f"{path}.{KEY}".lstrip("."): layer.get_extra_state()
+        for path, layer in module.named_modules(remove_duplicate=False)
+        if getattr(type(layer), "get_extra_state", nn.Module.get_extra_state) is not nn.Module.get_extra_state
+    }
+
+
+def packed_extra(value: Any) -> Extra:
+    tensors: list[Tensor] = []
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            if not isinstance(item, torch.Tensor):
+                return None
+            tensors.append(from_torch(item.detach().clone()))
+            return len(tensors) - 1
+
+    Pickler(buffer := io.BytesIO(), protocol=2).dump(value)
+    return Extra(buffer.getvalue(), tuple(tensors))
 
 
 def describe_module(module: nn.Module) -> ModuleInfo:
@@ -57,14 +93,17 @@ def describe_module(module: nn.Module) -> ModuleInfo:
 def write_module(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Copy new values into the module's own tensors, which keeps ties and optimizers' references."""
     with torch.no_grad():
-        for key, tensor in tensors.items():
+        for key, tensor in ((key, tensor) for key, tensor in tensors.items() if not key.endswith(KEY)):
             path, _, name = key.rpartition(".")
             getattr(module.get_submodule(path), name).copy_(to_torch(tensor))
 
 
 def mark_pruned(module: nn.Module, pruned: Collection[str]) -> None:
+    """With none, no parameter stays marked."""
     for name, parameter in module.named_parameters(remove_duplicate=False):
-        if name in pruned:
+        if not pruned:
+            vars(parameter).pop(PRUNED_MARK, None)
+        elif name in pruned:
             setattr(parameter, PRUNED_MARK, True)
 
 

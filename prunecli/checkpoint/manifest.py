@@ -29,6 +29,15 @@ class Manifest:
     origin: Mapping[str, Any] = field(default_factory=dict)  # figures of the model before it was slimmed
     config: Mapping[str, Any] = field(default_factory=dict)  # the config.json of the folder that a file came from
 
+    files: Mapping[str, Any] = field(default_factory=dict)  # of a folder: each one written, with its fingerprint
+
+    def with_prefix(self, prefix: str) -> "Manifest":
+        """For a state dict that was alone when the manifest was written, and has company now."""
+        if any(name.startswith(prefix) or "/" in name for name in (*self.tensors, *self.slimmed)):
+            return self
+        tensors = {prefix + name: entry for name, entry in self.tensors.items()}
+        return replace(self, tensors=tensors, slimmed={prefix + name: own for name, own in self.slimmed.items()})
+
     def without_prefix(self, prefix: str) -> "Manifest":
         """For a file that holds only the state dict whose tensors have this prefix."""
 
@@ -56,12 +65,12 @@ def loads(text: str | None, source: str) -> Manifest | None:
             raise InputError(f"{source} was written by a newer prunecli (manifest {version}). Upgrade prunecli.")
         case {"version": 1, "tensors": dict(entries), "spec": dict(spec)}:
             tensors = {name: pruned for name, entry in entries.items() if (pruned := _pruned(entry))}
-            model, slimmed, groups, origin, config = (
-                value if type(value := document.get(key)) is dict else {}
-                for key in ("model", "slimmed", "groups", "origin", "config")
-            )
-            groups = {path: count for path, count in groups.items() if type(count) is int}
-            return Manifest(tensors, document.get("removed_kept") is True, spec, model, slimmed, groups, origin, config)
+            parts = {
+                key: value if type(value := document.get(key)) is dict else {}
+                for key in ("model", "slimmed", "groups", "origin", "config", "files")
+            }
+            parts["groups"] = {path: count for path, count in parts["groups"].items() if type(count) is int}
+            return Manifest(tensors, document.get("removed_kept") is True, spec, **parts)
     return None
 
 

@@ -5,7 +5,8 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import BinaryIO, Protocol
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 import numpy as np
 from zlib_ng import zlib_ng
@@ -13,7 +14,9 @@ from zlib_ng import zlib_ng
 from prunecli.checkpoint.dtypes import Array
 from prunecli.errors import DamagedError, InputError
 
+T = TypeVar("T")
 _CRC_PIECE = 1 << 20
+HELD_OPEN = 32  # files of one checkpoint; macOS lets a process have 256
 
 
 class Medium(Protocol):
@@ -35,14 +38,47 @@ class Storage:
     size: int
 
 
+@dataclass(frozen=True)
+class Reopened:
+    """A file that is opened for each access, so that any number of shards stays under `ulimit -n`."""
+
+    name: Path
+    inode: int
+    folder: int | None = None  # for an output: the descriptor of the folder it lies in, which survives a rename
+
+    def open(self) -> int:
+        descriptor = os.open(self.name, os.O_RDONLY if self.folder is None else os.O_RDWR, dir_fd=self.folder)
+        if os.fstat(descriptor).st_ino != self.inode:
+            os.close(descriptor)
+            raise InputError(f"{self.name} was replaced while it was in use. Wait until it is written.")
+        return descriptor
+
+
+Handle = BinaryIO | Reopened
+
+
 class File:
-    def __init__(self, handle: BinaryIO) -> None:
+    def __init__(self, handle: Handle) -> None:
         self.handle = handle
-        self._fd = handle.fileno()
+        self._fd = -1 if isinstance(handle, Reopened) else handle.fileno()
+
+    def _call(self, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        if not isinstance(self.handle, Reopened):
+            return function(self._fd, *arguments, **options)
+        descriptor = self.handle.open()
+        try:
+            return function(descriptor, *arguments, **options)
+        finally:
+            os.close(descriptor)
 
     @property
     def size(self) -> int:
-        return os.fstat(self._fd).st_size
+        return self._call(os.fstat).st_size
+
+    def map(self, start: int, size: int, writable: bool = False) -> tuple[mmap.mmap, int]:
+        """A map that covers these bytes, and where in it they start."""
+        lead, access = start % mmap.ALLOCATIONGRANULARITY, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        return self._call(mmap.mmap, lead + size, access=access, offset=start - lead), lead
 
     def storage(self, start: int, size: int) -> Storage:
         if start < 0 or size < 0 or start + size > self.size:
@@ -51,10 +87,10 @@ class File:
 
     def read(self, start: int, size: int) -> bytes:
         self.storage(start, size)
-        return os.pread(self._fd, size, start)
+        return self._call(os.pread, size, start)
 
     def read_into(self, start: int, array: Array) -> None:
-        count = os.preadv(self._fd, [array.data], start)
+        count = self._call(os.preadv, [array.data], start)
         if count == 0 and array.size:
             raise InputError(f"{self.handle.name} shrank while it was read. Wait until it is written.")
         if count < array.nbytes:
@@ -63,26 +99,24 @@ class File:
     def write(self, start: int, data: Array | bytes) -> None:
         rest = memoryview(data if isinstance(data, bytes) else data.data).cast("B")
         while rest:
-            count = os.pwrite(self._fd, rest, start)
+            count = self._call(os.pwrite, rest, start)
             start, rest = start + count, rest[count:]
 
     def window(self, start: int, size: int, writable: bool) -> Array:
-        lead = start % mmap.ALLOCATIONGRANULARITY
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        mapped = mmap.mmap(self._fd, lead + size, access=access, offset=start - lead)
+        mapped, lead = self.map(start, size, writable)
         return np.frombuffer(mapped, np.uint8)[lead:]
 
     def reserve(self, size: int) -> None:
         """Claim the space now: a full disk fails early, and threads write faster into it."""
         if hasattr(os, "posix_fallocate") and size:
-            os.posix_fallocate(self._fd, 0, size)
-        os.ftruncate(self._fd, size)
+            self._call(os.posix_fallocate, 0, size)
+        self._call(os.ftruncate, size)
 
 
 class ChecksummedFile(File):
     """Takes the CRC of each piece while it is in cache, whatever order the pieces come in."""
 
-    def __init__(self, handle: BinaryIO) -> None:
+    def __init__(self, handle: Handle) -> None:
         super().__init__(handle)
         self._runs: dict[int, tuple[int, int]] = {}  # end -> start and CRC
         self._scattered = False

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from math import prod
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from prunecli.checkpoint import dtypes
-from prunecli.checkpoint.media import File, Storage, in_memory
+from prunecli.checkpoint.media import File, Handle, Storage, in_memory
 from prunecli.checkpoint.onnx_graph import stored_tensors, usages
 from prunecli.checkpoint.table import Layout, StateDict, WeightsFile
 from prunecli.checkpoint.tensor import Tensor, contiguous
@@ -63,11 +63,11 @@ def read(path: Path, file: File, resources: ExitStack) -> WeightsFile:
     aliases = {name: usage.layer for name, usage in known.items() if usage.layer}
     manifest = next((entry.value for entry in model.metadata_props if entry.key == MANIFEST_KEY), None)
 
-    def lay_out(handle: BinaryIO, room: int) -> Layout:
+    def lay_out(handle: Handle, room: int) -> Layout:
         return _lay_out(model, stored, handle, resources)
 
     state_dict = StateDict("", tensors, aliases=aliases, usages=known)
-    result = WeightsFile(path, "onnx", (state_dict,), (), True, manifest, lay_out, _refuse)
+    result = WeightsFile(path, "onnx", (state_dict,), {}, (), manifest, lay_out, _refuse)
     return replace(result, data_files=tuple(path.parent / name for name in files))
 
 
@@ -106,7 +106,7 @@ def _external(proto: Any, model_path: Path, files: dict[str, File], resources: E
     return files[location].storage(int(offset), int(length) or implied)
 
 
-def _lay_out(model: Any, stored: list[tuple[Any, Storage]], handle: BinaryIO, resources: ExitStack) -> Layout:
+def _lay_out(model: Any, stored: list[tuple[Any, Storage]], handle: Handle, resources: ExitStack) -> Layout:
     """What was external stays so, in one file beside the output. The rest is filled in memory."""
     external = [(proto, storage) for proto, storage in stored if proto.data_location == proto.EXTERNAL]
     placed = {
@@ -134,13 +134,13 @@ def _lay_out(model: Any, stored: list[tuple[Any, Storage]], handle: BinaryIO, re
                 for typed in ("float_data", "double_data", "int32_data"):
                     proto.ClearField(typed)
                 proto.raw_data = new.tobytes()
-        _set_manifest(model, manifest)
+        set_manifest(model, manifest)
         File(handle).write(0, model.SerializeToString())
 
     return Layout(placed, finish)
 
 
-def _set_manifest(model: Any, manifest: str | None) -> None:
+def set_manifest(model: Any, manifest: str | None) -> None:
     others = {entry.key: entry.value for entry in model.metadata_props if entry.key != MANIFEST_KEY}
     del model.metadata_props[:]
     for key, value in (others | ({MANIFEST_KEY: manifest} if manifest else {})).items():

@@ -2,13 +2,17 @@
 
 import pickle
 import struct
+from collections.abc import Mapping
 from typing import Any
 
 from prunecli.checkpoint.pickles import Global, Node, Verbatim
 
 
-def dumps(root: Any) -> bytes:
-    """Shared and cyclic objects stay so. Nodes keep their opcodes, and the rest uses protocol 2."""
+def dumps(root: Any, substitutes: Mapping[int, Node] | None = None) -> bytes:
+    """Shared and cyclic objects stay so. Nodes keep their opcodes, and the rest uses protocol 2.
+
+    `substitutes` holds, by the id of a node, what to write in its place.
+    """
     out = [pickle.PROTO + b"\x02"]
     memo: dict[Any, int] = {}
     pending: list[Any] = [pickle.STOP, root]  # objects, opcodes as bytes, and _Remember marks
@@ -18,6 +22,7 @@ def dumps(root: Any) -> bytes:
 
     while pending:
         value = pending.pop()
+        value = substitutes.get(id(value), value) if substitutes else value
         key = value if type(value) in (Global, str) else id(value)
         if type(value) is bytes:
             out.append(value)

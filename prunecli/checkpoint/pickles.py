@@ -7,7 +7,9 @@ gigabytes, and a deep or shared tuple used as a key overflows the C stack or nev
 import mmap
 import pickle
 import struct
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 from prunecli.errors import DamagedError, InputError
@@ -241,3 +243,39 @@ def pairs_of(value: Any) -> list[tuple[Any, Any]]:
         if type(contents) is list:
             return [(pair[0], pair[1]) for pair in contents if type(pair) in (list, tuple) and len(pair) == 2]
     return []
+
+
+def walk(root: Any) -> Iterator[Any]:
+    """Every object that may hold a tensor, once."""
+    seen: set[int] = set()
+    pending = [root]
+    while pending:
+        value = pending.pop()
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            pending.extend(reversed([child for _, child in children(value)]))
+
+
+PART, KEY = object(), object()  # in place of a name: an object's state or arguments, and a dict's own key
+
+
+def children(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The objects right inside this one that may hold tensors, each with its key or index."""
+    named: Iterable[tuple[Any, Any]] = ()
+    if type(value) in (list, tuple):
+        named = enumerate(value)
+    elif type(value) is Node and value.opcode != pickle.BINPERSID:
+        parts = ((PART, part) for part in (value.state, *value.operands[1:2]))
+        named = chain(parts, ((KEY, key) for key in value.pairs[::2]), pairs_of(value), enumerate(value.items))
+    return (pair for pair in named if _may_hold_tensors(pair[1]))
+
+
+def _may_hold_tensors(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return len(value) > 8 or any(type(item) in (Node, list, tuple) for item in value)
+    return type(value) is Node
+
+
+def value_of(mapping: Any, wanted: str) -> Any:
+    return next((value for key, value in pairs_of(mapping) if type(key) is str and key == wanted), None)

@@ -27,7 +27,7 @@ def open_checkpoint(source: Source, key: str | None, resources: ExitStack, quiet
 
         return read_module(source)
     name = os.fspath(source)
-    path = hub.download(name, quiet) if name.startswith(hub.SCHEME) else Path(name).expanduser()
+    path, not_fetched = hub.download(name, quiet) if name.startswith(hub.SCHEME) else (Path(name).expanduser(), {})
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
         raise InputError(f"{name} does not exist.{_hint(name, path)}")
     if path.is_dir():
@@ -37,8 +37,12 @@ def open_checkpoint(source: Source, key: str | None, resources: ExitStack, quiet
         checkpoint = Checkpoint(name, file.state_dicts, path, (file,))
     if not any(state_dict.tensors for state_dict in checkpoint.state_dicts):
         raise InputError(f"{name} holds no state dict. Save model.state_dict(), alone or inside a dict.")
-    recorded = manifest.loads(checkpoint.files[0].manifest, name)
-    state_dicts = _told_apart(checkpoint.state_dicts)
+    beside_first = (file for file in checkpoint.files if file.path.parent == checkpoint.files[0].path.parent)
+    carrier = next((file for file in beside_first if file.manifest), checkpoint.files[0])
+    recorded, state_dicts = manifest.loads(carrier.manifest, name), _told_apart(checkpoint.state_dicts)
+    if recorded and path.is_dir():
+        own = next((state_dict for state_dict in state_dicts if state_dict.path == carrier.path), state_dicts[0])
+        recorded = recorded.with_prefix(own.prefix)
     if recorded and recorded.config and not path.is_dir():
         state_dicts = tuple(replace(state_dict, config=recorded.config) for state_dict in state_dicts)
     chosen = _choose(state_dicts, key, name)
@@ -47,6 +51,7 @@ def open_checkpoint(source: Source, key: str | None, resources: ExitStack, quiet
         state_dicts=chosen,
         unchosen=tuple(other for other in state_dicts if other not in chosen),
         manifest=recorded,
+        left_out={**checkpoint.left_out, **not_fetched},
     )
 
 

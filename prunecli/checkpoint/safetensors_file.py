@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from prunecli.checkpoint import dtypes, packed
-from prunecli.checkpoint.media import File, Storage
-from prunecli.checkpoint.state_dicts import is_training_state
+from prunecli.checkpoint.media import File, Handle, Storage
 from prunecli.checkpoint.table import LayOut, Layout, Revision, StateDict, WeightsFile
 from prunecli.checkpoint.tensor import Shape, Tensor, contiguous
 from prunecli.errors import DamagedError, InputError
@@ -85,22 +84,22 @@ def read(path: Path, file: File) -> WeightsFile:
     saved_manifest = metadata.pop(MANIFEST_KEY, None)
     state_dicts = (StateDict("", tensors, others),) if records else ()
 
-    def revise(revision: Revision) -> tuple[LayOut, bool]:
+    def revise(revision: Revision) -> tuple[LayOut, int]:
         new = {name: revision.tensors[tensor] for name, tensor in tensors.items() if tensor in revision.tensors}
         kept = {
             name: Record(record.code, new[name].shape, new[name].storage) if name in new else record
             for name, record in records.items()
-            if not any(map(is_training_state, name.split(".")))
+            if tensors.get(name) not in revision.dropped
         }
-        return partial(lay_out, kept, metadata), len(kept) < len(records)
+        return partial(lay_out, kept, metadata), sum(r.storage.size + len(name) + 64 for name, r in kept.items())
 
     unchanged = partial(lay_out, records, metadata)
     return WeightsFile(
         path,
         "safetensors",
         state_dicts,
+        {},
         (),
-        False,
         saved_manifest,
         unchanged,
         revise,
@@ -110,7 +109,7 @@ def read(path: Path, file: File) -> WeightsFile:
     )
 
 
-def lay_out(records: Mapping[str, Record], metadata: Mapping[str, str], handle: BinaryIO, manifest_room: int) -> Layout:
+def lay_out(records: Mapping[str, Record], metadata: Mapping[str, str], handle: Handle, manifest_room: int) -> Layout:
     entries, position = {}, 0
     for name, record in records.items():
         offsets = [position, position := position + record.storage.size]
@@ -144,7 +143,7 @@ def lay_out(records: Mapping[str, Record], metadata: Mapping[str, str], handle: 
 
 
 def lay_out_new(
-    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], handle: BinaryIO, manifest_room: int
+    tensors: Mapping[str, Tensor], metadata: Mapping[str, str], handle: Handle, manifest_room: int
 ) -> tuple[dict[str, Tensor], Layout]:
     """A new file with room for tensors like these, and where each one goes."""
     records = {}

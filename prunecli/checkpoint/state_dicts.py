@@ -1,40 +1,31 @@
 """Finding the state dicts in whatever `torch.save` was given."""
 
-import pickle
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import Any
 
+from prunecli.checkpoint import extra_state
 from prunecli.checkpoint.media import Storage
 from prunecli.checkpoint.modules import MAX_ENTRIES, MAX_NAME_LENGTH, ObjectReader, flatten_module
-from prunecli.checkpoint.pickles import Node, class_of, pairs_of
-from prunecli.checkpoint.table import StateDict
+from prunecli.checkpoint.pickles import KEY, PART, Node, children, class_of, pairs_of, value_of, walk
+from prunecli.checkpoint.table import OptimizerState, StateDict
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.checkpoint.torch_pickle import StorageId, storage_id, tensor_of
+from prunecli.checkpoint.training_state import may_be_bookkeeping, mirrored, names_optimizer
 from prunecli.errors import InputError
 
 _MAX_STEPS = 1_500_000
-_TRAINING_STATE = re.compile(
-    r"(\w*_)?(optim(izer)?s?(_?\d+|_state\w*|_[dg])?|exp_avg(_sq)?|momentum(_buffers?)?|opt_state\w*)"
-    r"|moments|grad(ient)?s|masks|fisher",
-    re.IGNORECASE,
-)
 _MODEL_PLACES = re.compile(r"(\w*_)?(state_?dict|model|net(work)?|ema|weights|params|module)(_ema)?", re.IGNORECASE)
-
-
-def is_training_state(name: str) -> bool:
-    """Whether one part of a key names per-weight bookkeeping, which has the weights' shapes and names."""
-    return _TRAINING_STATE.fullmatch(name) is not None
 
 
 @dataclass
 class Contents:
     state_dicts: list[StateDict] = field(default_factory=list)
-    loose: list[Tensor] = field(default_factory=list)
-    has_extras: bool = False
+    loose: dict[Tensor, str | None] = field(default_factory=dict)
+    optimizers: list[OptimizerState] = field(default_factory=list)
+    entries: list[str] = field(default_factory=list)
 
 
 def find_contents(root: Any, find_storage: Callable[[StorageId], Storage]) -> Contents:
@@ -63,6 +54,7 @@ def find_contents(root: Any, find_storage: Callable[[StorageId], Storage]) -> Co
 
     reader = ObjectReader(fields, _classes, as_tensor, _members)
     unnamed: list[tuple[str, list[Tensor]]] = []
+    suspects: list[tuple[str, Any]] = []  # containers that are named like optimizers
     seen: set[int] = set()
     entry_count = 0
     # The place is None inside whatever cannot hold a model: an optimizer, or a state dict already found.
@@ -74,9 +66,14 @@ def find_contents(root: Any, find_storage: Callable[[StorageId], Storage]) -> Co
             continue
         seen.add(id(value))
         if isinstance(tensor := as_tensor(value), Tensor):
-            contents.loose.append(tensor)
+            contents.loose.setdefault(tensor, place)
             continue
-        if place is not None and (state_dict := _state_dict(value, place, reader)):
+        if place and names_optimizer(place.rpartition(".")[2]):
+            suspects.append((place, value))
+        if place is not None and value_of(value, "param_groups") is not None:
+            contents.optimizers.append(_optimizer(place, value, as_tensor))
+            place = None
+        elif place is not None and (state_dict := _state_dict(value, place, reader)):
             contents.state_dicts.append(state_dict)
             entry_count += len(state_dict.tensors) + len(state_dict.modules)
             if entry_count > MAX_ENTRIES:
@@ -84,26 +81,60 @@ def find_contents(root: Any, find_storage: Callable[[StorageId], Storage]) -> Co
             place = None if state_dict.modules else place
         elif place and place.endswith("shadow_params") and type(value) is list:
             unnamed.append((place, [item for item in map(as_tensor, value) if isinstance(item, Tensor)]))
-        for child in _children(value, None if tensor is not None else place):
+        for key, child in children(value):
             spend(1)
-            (hidden if child[1] is None else pending).append(child)
-    contents.has_extras = [state_dict.place for state_dict in contents.state_dicts] != [""]
+            inner = _extend(None if tensor is not None else place, key)
+            (hidden if inner is None else pending).append((child, inner))
+
+    _set_bookkeeping_aside(contents, suspects, as_tensor)
+    contents.entries = list(_entries(root, "", [state_dict.place for state_dict in contents.state_dicts]))
     contents.state_dicts += [copy for place, shadow in unnamed if (copy := _named(place, shadow, contents))]
     named = {tensor for state_dict in contents.state_dicts for tensor in state_dict.tensors.values()}
-    contents.loose = [tensor for tensor in contents.loose if tensor not in named]
+    contents.loose = {tensor: place for tensor, place in contents.loose.items() if tensor not in named}
     return contents
 
 
-def walk(root: Any) -> Iterator[Any]:
-    """Every object that may hold a tensor, once."""
-    seen: set[int] = set()
-    pending = [root]
-    while pending:
-        value = pending.pop()
-        if id(value) not in seen:
-            seen.add(id(value))
-            yield value
-            pending.extend(reversed([child for child, _ in _children(value, None)]))
+def _optimizer(place: str, value: Node, as_tensor: Callable[[Any], Tensor | str | None]) -> OptimizerState:
+    state = value_of(value, "state")
+    moments = ([as_tensor(moment) for _, moment in pairs_of(own)] for _, own in pairs_of(state))
+    largest = (max((t for t in own if isinstance(t, Tensor)), key=lambda t: t.numel, default=None) for own in moments)
+    return OptimizerState(place, Counter(tensor.shape for tensor in largest if tensor and tensor.shape), state)
+
+
+def _set_bookkeeping_aside(
+    contents: Contents, suspects: list[tuple[str, Any]], as_tensor: Callable[[Any], Tensor | str | None]
+) -> None:
+    """Dicts of gradients or masks look like state dicts, and a hand-written optimizer has no `param_groups`."""
+    networks = [state_dict for state_dict in contents.state_dicts if not may_be_bookkeeping(state_dict.place)]
+    shadows: dict[StateDict, dict[str, list[Tensor]]] = {}
+    for candidate in [state_dict for state_dict in contents.state_dicts if may_be_bookkeeping(state_dict.place)]:
+        if not candidate.modules and (found := mirrored(candidate, networks[:16])):
+            contents.state_dicts.remove(candidate)
+            contents.loose.update(dict.fromkeys(candidate.tensors.values()))
+            for key, own in found[1].items() if not any(map(names_optimizer, candidate.place.split("."))) else ():
+                shadows.setdefault(found[0], {}).setdefault(own, []).append(candidate.tensors[key])
+    contents.state_dicts = [replace(d, shadows=shadows[d]) if d in shadows else d for d in contents.state_dicts]
+    for place, node in suspects[:64]:
+        known = [found.place for found in contents.state_dicts] + [found.place for found in contents.optimizers]
+        if not any(_holds(place, other) for other in known) and not any(
+            _holds(found.place, place) for found in contents.optimizers
+        ):
+            tensors = [tensor for tensor in map(as_tensor, walk(node)) if isinstance(tensor, Tensor)]
+            contents.loose.update(dict.fromkeys(tensors))
+            contents.optimizers += [OptimizerState(place, Counter({t.shape for t in tensors}), node)] * bool(tensors)
+
+
+def _holds(outer: str, inner: str) -> bool:
+    return not outer or f"{inner}.".startswith(f"{outer}.")
+
+
+def _entries(value: Any, place: str, state_dicts: list[str]) -> Iterator[str]:
+    """The outermost places that lead to no state dict."""
+    if not any(_holds(place, other) for other in state_dicts[:64]):
+        yield place
+    elif place not in state_dicts and place.count(".") < 8:
+        for key, item in (list(enumerate(value)) if type(value) in (list, tuple) else _fields(value))[:1000]:
+            yield from _entries(item, _extend(place, key) or "?", state_dicts)
 
 
 def storage_ids(root: Any) -> dict[str, StorageId]:
@@ -141,37 +172,24 @@ def _state_dict(value: Any, place: str, reader: ObjectReader) -> StateDict | Non
         return None
     items = {key: (item, reader.tensor(item)) for key, item in reader.fields(value).items()}
     tensors = {key: tensor for key, (_, tensor) in items.items() if isinstance(tensor, Tensor)}
-    others = {key: tensor or "not a tensor" for key, (_, tensor) in items.items() if key not in tensors}
+    extra = {
+        key: extra_state.from_node(item, reader.tensor, (value, key))
+        for key, (item, _) in items.items()
+        if key not in tensors and extra_state.is_extra(key)
+    }
+    others = {key: kind or "not a tensor" for key, (_, kind) in items.items() if not (key in tensors or key in extra)}
     has_model_keys = any("." in key or "weight" in key for key in tensors)
     is_in_model_place = not others and (not place or _MODEL_PLACES.fullmatch(place.rpartition(".")[2]))
     if not tensors or not (has_model_keys or is_in_model_place):
         return None
-    return StateDict(place, tensors, {key: str(kind) for key, kind in others.items()})
-
-
-def _children(value: Any, place: str | None) -> Iterator[tuple[Any, str | None]]:
-    named: Iterable[tuple[Any, Any]] = ()
-    if type(value) in (list, tuple):
-        named = enumerate(value)
-    elif type(value) is Node and value.opcode != pickle.BINPERSID:
-        keys = value.pairs[::2]
-        if any(type(key) is str and key == "param_groups" for key in keys):
-            place = None
-        yield from ((part, place) for part in (value.state, *value.operands[1:2]) if _may_hold_tensors(part))
-        yield from ((key, None) for key in keys if _may_hold_tensors(key))
-        named = chain(pairs_of(value), enumerate(value.items))
-    yield from ((item, _extend(place, key)) for key, item in named if _may_hold_tensors(item))
-
-
-def _may_hold_tensors(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return len(value) > 8 or any(type(item) in (Node, list, tuple) for item in value)
-    return type(value) is Node
+    return StateDict(place, tensors, {key: str(kind) for key, kind in others.items()}, extra=extra)
 
 
 def _extend(place: str | None, key: Any) -> str | None:
-    if place is None or (type(key) is str and is_training_state(key[:MAX_NAME_LENGTH])):
+    if place is None or key is KEY or (type(key) is str and extra_state.is_extra(key)):
         return None
+    if key is PART:
+        return place
     if len(place) > MAX_NAME_LENGTH:
         raise InputError(f"it is nested too deeply (a name is limited to {MAX_NAME_LENGTH} characters)")
     name = str(key) if type(key) in (str, int) else "?"
@@ -193,5 +211,9 @@ def _named(place: str, shadow: list[Tensor], contents: Contents) -> StateDict | 
             aliases[str(index)] = key
         else:
             tensors = {str(index): tensor for index, tensor in enumerate(shadow)}
-            return replace(model, place=place, tensors=tensors, others={}, aliases=aliases) if shadow else None
+            return (
+                replace(model, place=place, tensors=tensors, others={}, aliases=aliases, extra={}, shadows={})
+                if shadow
+                else None
+            )
     return None

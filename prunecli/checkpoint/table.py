@@ -1,13 +1,14 @@
 """A checkpoint as a table of lazy tensors, whatever its format."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from prunecli.checkpoint.manifest import Manifest
-from prunecli.checkpoint.media import Storage
-from prunecli.checkpoint.tensor import Tensor
+from prunecli.checkpoint.media import Handle, Storage
+from prunecli.checkpoint.tensor import Shape, Tensor
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,22 @@ class Usage(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Extra:
+    """What a module's `get_extra_state` gave, if that is not simply a tensor."""
+
+    pickled: bytes  # each tensor in it is a persistent id: its index in `tensors`
+    tensors: tuple[Tensor, ...]
+    entry: tuple[Any, str] | None = None  # the node of the dict that holds it in a pickle, and its key there
+
+
+@dataclass(frozen=True, eq=False)
+class OptimizerState:
+    place: str
+    shapes: Counter[Shape]  # of the parameters that it has moments for
+    node: Any  # the container in the pickle that holds the moments
+
+
+@dataclass(frozen=True, eq=False)
 class StateDict:
     place: str  # where it lies in the checkpoint; what --key names
     tensors: Mapping[str, Tensor]
@@ -41,6 +58,14 @@ class StateDict:
     config: Mapping[str, Any] = field(default_factory=dict)
     prefix: str = ""  # tells its tensors from those of the checkpoint's other state dicts
     usages: Mapping[str, Usage] | None = None  # if it comes with a graph
+    extra: Mapping[str, Extra] = field(default_factory=dict)
+    shadows: Mapping[str, Sequence[Tensor]] = field(default_factory=dict)  # by key: its mask, gradient... elsewhere
+    path: Path | None = None  # in a folder: its file, or the index of its shards
+
+    @property
+    def folder(self) -> Path | None:
+        """Where its config and tokenizer lie."""
+        return self.path and self.path.parent
 
 
 @dataclass(frozen=True)
@@ -56,12 +81,16 @@ class Revision:
     """Changes to a checkpoint that go beyond its tensors' bytes."""
 
     tensors: Mapping[Tensor, Tensor]  # old to new, of the same type
+    owned: frozenset[Tensor]  # all that belong to the model and its copies, changed or not
     attributes: Sequence[tuple[Any, Mapping[str, Any]]] = ()  # for the sources of pickled modules
     cfg: tuple[int | str, ...] = ()
-    is_trained: bool = False  # which makes all optimizer state stale, whatever its shapes
+    is_trained: bool = False  # which makes the model's optimizer state stale, whatever its shapes
+    extra: Mapping[Extra, Extra] = field(default_factory=dict)
+    emptied: Sequence[OptimizerState] = ()
+    dropped: frozenset[Tensor] = frozenset()  # optimizer moments that were saved among a state dict's keys
 
 
-LayOut = Callable[[BinaryIO, int], Layout]  # takes the output and the room that the manifest needs
+LayOut = Callable[[Handle, int], Layout]  # takes the output and the room that the manifest needs
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,15 +98,18 @@ class WeightsFile:
     path: Path
     format: Literal["safetensors", "torch", "onnx"]
     state_dicts: tuple[StateDict, ...]
-    loose: tuple[Tensor, ...]  # tensors in no state dict, such as optimizer moments
-    has_extras: bool  # whether it holds anything beside one state dict
+    loose: Mapping[Tensor, str | None]  # tensors in no state dict, with their places; None for known bookkeeping
+    entries: tuple[str, ...]  # the places of what it holds beside state dicts, such as `epoch`
     manifest: str | None
     lay_out: LayOut
-    revise: Callable[[Revision], tuple[LayOut, bool]]  # also says whether optimizer state was dropped
+    revise: Callable[[Revision], tuple[LayOut, int]]  # also gives the new size, to within its table's
     cfg: tuple[int | str, ...] = ()  # of a `{cfg, state_dict}` checkpoint
     is_packed: bool = False
     metadata: Mapping[str, str] = field(default_factory=dict)  # of a safetensors file, less our own
     data_files: tuple[Path, ...] = ()  # that hold an ONNX model's weights
+    optimizers: tuple[OptimizerState, ...] = ()
+    classes: tuple[str, ...] = ()  # of a checkpoint that saved its `classes` or `class_to_idx`
+    revised_size: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +121,9 @@ class Checkpoint:
     unchosen: tuple[StateDict, ...] = ()  # those that --key left out
     side_files: tuple[Path, ...] = ()  # of a folder: configs, tokenizers and the like
     side_texts: Mapping[Path, str] = field(default_factory=dict)  # new contents for some of those
-    left_out: tuple[Path, ...] = ()  # of a folder: what no output can carry
+    left_out: Mapping[str, str] = field(default_factory=dict)  # what no output will carry: by name, the reason
+    unread: tuple[str, ...] = ()  # those of them that hold weights in a form that prunecli does not read
+    optimizer_files: Mapping[Path, Sequence[OptimizerState]] = field(default_factory=dict)  # among the side files
     manifest: Manifest | None = None
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -127,4 +161,7 @@ class Checkpoint:
         """Bytes of the weight files on disk, or of a live module's tensors."""
         if self.path is None:
             return self.tensor_bytes
-        return sum(path.stat().st_size for path in self.paths)
+        return sum(
+            file.revised_size or sum(path.stat().st_size for path in (file.path, *file.data_files))
+            for file in self.files
+        )

@@ -1,84 +1,78 @@
 """Changing the inert objects of a `torch.save` pickle in place, to give its tensors new contents."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
+from prunecli.checkpoint import extra_state
 from prunecli.checkpoint.media import Storage
-from prunecli.checkpoint.pickles import Node, arguments_of, class_of, pairs_of
-from prunecli.checkpoint.state_dicts import is_training_state, storage_ids, walk
+from prunecli.checkpoint.pickles import Node, arguments_of, class_of, pairs_of, value_of, walk
+from prunecli.checkpoint.state_dicts import storage_ids
 from prunecli.checkpoint.table import Revision
 from prunecli.checkpoint.tensor import Tensor
-from prunecli.checkpoint.torch_pickle import StorageId, tensor_of
+from prunecli.checkpoint.torch_pickle import StorageId, tensor_node, tensor_of
 
 
 def saved_cfg(root: Any) -> tuple[int | str, ...]:
     """The widths in a `{cfg, state_dict}` checkpoint."""
-    cfg = _get(root, "cfg")
+    cfg = value_of(root, "cfg")
     is_widths = type(cfg) in (list, tuple) and all(type(entry) in (int, str) for entry in cfg)
     return tuple(cfg) if is_widths and any(type(entry) is int for entry in cfg) else ()
 
 
+def saved_classes(root: Any) -> tuple[str, ...]:
+    """As torchvision's `ImageFolder` has them."""
+    labels = {label: name for name, label in pairs_of(value_of(root, "class_to_idx")) if type(label) is int}
+    names: Any = [labels.get(label) for label in range(len(labels))] or value_of(root, "classes")
+    return tuple(names) if type(names) in (list, tuple) and all(type(name) is str for name in names) else ()
+
+
 def revise(
-    root: Any, revision: Revision, find_storage: Callable[[StorageId], Storage]
-) -> tuple[dict[str, Storage], bool]:
-    """The storages that the pickle refers to afterwards, by key, and whether training state was dropped."""
+    root: Any, revision: Revision, find_storage: Callable[[StorageId], Storage], is_legacy: bool = False
+) -> dict[str, Storage]:
+    """The storages that the pickle refers to afterwards, by key."""
     used_keys = storage_ids(root).keys()
     free_keys = (key for key in map(str, count()) if key not in used_keys)
-    new_keys = {tensor.storage: next(free_keys) for tensor in revision.tensors.values()}
+    added = [*revision.tensors.values(), *(tensor for extra in revision.extra.values() for tensor in extra.tensors)]
+    new_keys = {tensor.storage: next(free_keys) for tensor in added}
     # Read every tensor before changing any: a parameter's node wraps its data's.
-    nodes = {node: tensor_of(node, find_storage) for node in walk(root) if type(node) is Node}
-    replaced = {old.shape for old, new in revision.tensors.items() if old.shape != new.shape or revision.is_trained}
+    objects = {id(value): value for value in walk(root)}
+    nodes = {node: tensor_of(node, find_storage) for node in objects.values() if type(node) is Node}
 
-    def is_stale(value: Any) -> bool:
-        """Vectors of one length occur in any network, so matrices decide where there are any."""
-        found = (nodes.get(node) for node in walk(value) if type(node) is Node)
-        shapes = {tensor.shape for tensor in found if isinstance(tensor, Tensor) and tensor.shape}
-        return not replaced.isdisjoint({shape for shape in shapes if len(shape) > 1} or shapes)
-
-    optimizers = [node for node in nodes if _get(node, "param_groups") is not None]
-    inner = {id(part) for optimizer in optimizers for part in walk(optimizer) if part is not optimizer}
-    dropped = [_drop_training_state(node, is_stale) for node in nodes if id(node) not in inner or node in optimizers]
+    for optimizer in (optimizer for optimizer in revision.emptied if id(optimizer.node) in objects):
+        _empty(optimizer.node)  # it keeps its settings, so that it still loads
     for node, tensor in nodes.items():
         if isinstance(tensor, Tensor) and tensor in revision.tensors:
             _point_at(node, revision.tensors[tensor], new_keys[revision.tensors[tensor].storage])
+        elif revision.dropped:
+            kept = (p for p in pairs_of(node) if type(p[1]) is not Node or nodes.get(p[1]) not in revision.dropped)
+            node.pairs[:] = [part for pair in kept for part in pair] if node.pairs else []
+    for old, new in revision.extra.items():
+        if old.entry and id(old.entry[0]) in objects:
+            value = extra_state.to_node(new, lambda t: tensor_node(t, new_keys[t.storage], is_legacy))
+            _update(old.entry[0], {old.entry[1]: value})
     for module, attributes in revision.attributes:
         _update(module.state, attributes)
     if revision.cfg and saved_cfg(root):
-        _update(root, {"cfg": type(_get(root, "cfg"))(revision.cfg)})
+        _update(root, {"cfg": type(value_of(root, "cfg"))(revision.cfg)})
+
     fresh = {key: storage for storage, key in new_keys.items()}
-    return {key: fresh.get(key) or find_storage(saved) for key, saved in storage_ids(root).items()}, any(dropped)
+    return {key: fresh.get(key) or find_storage(saved) for key, saved in storage_ids(root).items()}
 
 
-def _get(mapping: Any, wanted: str) -> Any:
-    return next((value for key, value in pairs_of(mapping) if type(key) is str and key == wanted), None)
+def _empty(container: Any) -> None:
+    for part in (container.pairs, container.items) if type(container) is Node else (container,):
+        if type(part) is list:
+            part.clear()
+        else:  # a tuple
+            for item in part:
+                _empty(item) if type(item) in (Node, list) else None
 
 
 def _update(mapping: Any, values: Mapping[str, Any]) -> None:
     for index in range(0, len(mapping.pairs) if type(mapping) is Node else 0, 2):
         if type(key := mapping.pairs[index]) is str and key in values:
             mapping.pairs[index + 1] = values[key]
-
-
-def _drop_training_state(node: Node, is_stale: Callable[[Any], bool]) -> bool:
-    """An optimizer keeps its settings and loses its moments, so that it still loads."""
-    if _get(node, "param_groups") is not None:
-        state = _get(node, "state")
-        if dropping := type(state) is Node and is_stale(state):
-            state.pairs.clear()
-        return dropping
-    kept = list(_fresh_pairs(node, is_stale))
-    if dropping := len(kept) < len(node.pairs):
-        node.pairs[:] = kept
-    return dropping
-
-
-def _fresh_pairs(node: Node, is_stale: Callable[[Any], bool]) -> Iterator[Any]:
-    for key, value in zip(node.pairs[::2], node.pairs[1::2], strict=True):
-        is_bookkeeping = type(key) is str and any(map(is_training_state, key.split(".")))
-        has_optimizer = is_bookkeeping and any(_get(inner, "param_groups") is not None for inner in walk(value))
-        if not is_bookkeeping or has_optimizer or not is_stale(value):
-            yield from (key, value)
 
 
 def _point_at(node: Node, tensor: Tensor, key: str) -> None:

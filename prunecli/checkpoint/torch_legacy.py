@@ -1,13 +1,11 @@
 """The format of `torch.save` before torch 1.6: five pickles in a row, then each storage after its length."""
 
-import mmap
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO
 
 from prunecli.checkpoint import manifest, pickle_writer, pickles, torch_edit
-from prunecli.checkpoint.media import File, Storage, in_memory
+from prunecli.checkpoint.media import File, Handle, Storage, in_memory
 from prunecli.checkpoint.state_dicts import find_contents, storage_ids
 from prunecli.checkpoint.table import LayOut, Layout, Revision, WeightsFile
 from prunecli.checkpoint.torch_pickle import StorageId
@@ -18,7 +16,7 @@ _MANIFEST_MARK = b"\nprunecli.json\n"  # after the last storage, where torch has
 
 
 def read(path: Path, file: File) -> WeightsFile:
-    data = mmap.mmap(file.handle.fileno(), 0, access=mmap.ACCESS_READ)
+    data = file.map(0, file.size)[0]
     position = 0
     for _ in range(3):  # the magic number, a version, and a description of the machine
         machine, position = pickles.parse(data, position, min(4096, file.size))
@@ -44,34 +42,35 @@ def read(path: Path, file: File) -> WeightsFile:
             raise DamagedError(f"the data of storage {reference.key[:40]} is missing or cut short")
         return storages[reference.key]
 
-    def revise(revision: Revision) -> tuple[LayOut, bool]:
-        kept, dropped = torch_edit.revise(root, revision, find_storage)
+    def revise(revision: Revision) -> tuple[LayOut, int]:
+        kept = torch_edit.revise(root, revision, find_storage, is_legacy=True)
         parts = [in_memory(preamble + pickle_writer.dumps(root) + pickle_writer.dumps(list(kept)))]
         for key, reference in storage_ids(root).items():
             parts += [in_memory((reference.size // reference.dtype.size).to_bytes(8, "little")), kept[key]]
-        return partial(_lay_out, parts), dropped
+        parts += rest
+        return partial(_lay_out, parts), sum(part.size for part in parts)
 
     contents = find_contents(root, find_storage)
-    saved_manifest = None
-    if data[position : position + len(_MANIFEST_MARK)] == _MANIFEST_MARK:
-        start = position + len(_MANIFEST_MARK)
-        saved_manifest = data[start : start + manifest.MAX_BYTES].decode(errors="replace")
-    else:
-        runs.append(Storage(file, position, file.size - position))  # a second `torch.save` to the same file
+    saved_manifest, mark = None, data.rfind(_MANIFEST_MARK, max(position, file.size - manifest.MAX_BYTES))
+    if mark >= 0:
+        saved_manifest = data[mark + len(_MANIFEST_MARK) :].decode(errors="replace")
+    rest = [Storage(file, position, (file.size if mark < 0 else mark) - position)]  # a second `torch.save` to the file
     return WeightsFile(
         path,
         "torch",
         tuple(contents.state_dicts),
-        tuple(contents.loose),
-        contents.has_extras,
+        contents.loose,
+        (*contents.entries, *["what was saved after it"] * bool(rest[0].size)),
         saved_manifest,
-        partial(_lay_out, runs),
+        partial(_lay_out, runs + rest),
         revise,
         torch_edit.saved_cfg(root),
+        optimizers=tuple(contents.optimizers),
+        classes=torch_edit.saved_classes(root),
     )
 
 
-def _lay_out(runs: list[Storage], handle: BinaryIO, manifest_room: int) -> Layout:
+def _lay_out(runs: list[Storage], handle: Handle, manifest_room: int) -> Layout:
     file, (*starts, end) = File(handle), accumulate((run.size for run in runs), initial=0)
     file.reserve(end)
 

@@ -97,19 +97,20 @@ def call(module: str, name: str, *arguments: Any) -> Node:
     return Node(pickle.REDUCE, (Global(module, name), arguments))
 
 
-def tensor_node(tensor: Tensor, key: str) -> Node:
+def tensor_node(tensor: Tensor, key: str, is_legacy: bool = False) -> Node:
     """The node that builds `tensor` from the storage saved under `key`."""
     dtype, size = tensor.dtype, tensor.storage.size
     view = (tensor.offset, tensor.shape, tensor.strides, False, call("collections", "OrderedDict"))
+    ending = (None,) * is_legacy  # that format has a field for views of a storage
     if dtype.torch_storage:
-        saved_id = ("storage", Global("torch", dtype.torch_storage), key, "cpu", size // dtype.size)
+        saved_id = ("storage", Global("torch", dtype.torch_storage), key, "cpu", size // dtype.size, *ending)
         return call("torch._utils", "_rebuild_tensor_v2", Node(pickle.BINPERSID, (saved_id,)), *view)
-    saved_id = ("storage", Global("torch.storage", "UntypedStorage"), key, "cpu", size)
+    saved_id = ("storage", Global("torch.storage", "UntypedStorage"), key, "cpu", size, *ending)
     storage = Node(pickle.BINPERSID, (saved_id,))
     return call("torch._utils", "_rebuild_tensor_v3", storage, *view, Global("torch", dtype.name))
 
 
-def state_dict_node(tensors: Mapping[str, Node]) -> Node:
+def state_dict_node(tensors: Mapping[str, Any]) -> Node:
     node = call("collections", "OrderedDict")
     node.pairs = [part for pair in tensors.items() for part in pair]
     return node

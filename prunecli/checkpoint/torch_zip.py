@@ -1,7 +1,6 @@
 """The zip format of `torch.save`."""
 
 import io
-import mmap
 import shutil
 import struct
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from prunecli.checkpoint import manifest, pickle_writer, pickles, torch_edit
-from prunecli.checkpoint.media import File, Storage, in_memory
+from prunecli.checkpoint.media import File, Handle, Storage, in_memory
 from prunecli.checkpoint.state_dicts import find_contents
 from prunecli.checkpoint.table import LayOut, Layout, Revision, WeightsFile
 from prunecli.checkpoint.tensor import byte_view
@@ -22,7 +21,8 @@ from prunecli.checkpoint.torch_pickle import StorageId
 from prunecli.checkpoint.zip_writer import ALIGNMENT, lay_out_zip
 from prunecli.errors import DamagedError, InputError
 
-_MANIFEST_RECORD = "prunecli.json"
+MANIFEST_RECORD = "prunecli.json"
+_RECORD_OVERHEAD = 160  # its two headers and its padding
 _MAX_DIRECTORY_BYTES = 24 << 20
 
 
@@ -46,28 +46,30 @@ def read(path: Path, file: File, resources: ExitStack) -> WeightsFile:
             raise DamagedError(f"the data of storage {reference.key[:40]} is missing or cut short")
         return storage
 
-    def revise(revision: Revision) -> tuple[LayOut, bool]:
-        storages, dropped = torch_edit.revise(graph, revision, find_storage)
+    def revise(revision: Revision) -> tuple[LayOut, int]:
         others = {name: storage for name, storage in records.items() if not name.startswith("data/")}
-        return partial(_lay_out, root, others | _records(graph, storages)), dropped
+        new = others | _records(graph, torch_edit.revise(graph, revision, find_storage))
+        return partial(_lay_out, root, new), sum(storage.size + _RECORD_OVERHEAD for storage in new.values())
 
     graph = _read_pickle(records["data.pkl"])
     contents = find_contents(graph, find_storage)
-    saved_manifest = records.pop(_MANIFEST_RECORD, None)
+    saved_manifest = records.pop(MANIFEST_RECORD, None)
     return WeightsFile(
         path,
         "torch",
         tuple(contents.state_dicts),
-        tuple(contents.loose),
-        contents.has_extras,
+        contents.loose,
+        tuple(contents.entries),
         _read_small(saved_manifest, manifest.MAX_BYTES).decode(errors="replace") if saved_manifest else None,
         partial(_lay_out, root, records),
         revise,
         torch_edit.saved_cfg(graph),
+        optimizers=tuple(contents.optimizers),
+        classes=torch_edit.saved_classes(graph),
     )
 
 
-def lay_out_new(graph: object, storages: Mapping[str, Storage], handle: BinaryIO) -> Layout:
+def lay_out_new(graph: object, storages: Mapping[str, Storage], handle: Handle) -> Layout:
     """A new archive of an inert object graph and the storages that it refers to by key."""
     records = _records(graph, storages) | {"byteorder": in_memory(b"little"), "version": in_memory(b"3\n")}
     return _lay_out("archive", records, handle, 0)
@@ -77,13 +79,13 @@ def _records(graph: object, storages: Mapping[str, Storage]) -> dict[str, Storag
     return {"data.pkl": in_memory(pickle_writer.dumps(graph))} | {f"data/{k}": s for k, s in storages.items()}
 
 
-def _lay_out(root: str, records: Mapping[str, Storage], handle: BinaryIO, manifest_room: int) -> Layout:
+def _lay_out(root: str, records: Mapping[str, Storage], handle: Handle, manifest_room: int) -> Layout:
     # `.format_version` promises torch's own spacing of the records, from which torch would compute offsets.
     kept = {name: storage for name, storage in records.items() if name != ".format_version"}
     if ".storage_alignment" in kept:
         kept[".storage_alignment"] = in_memory(str(ALIGNMENT).encode())
     placed, close = lay_out_zip(handle, {f"{root}/{name}": storage for name, storage in kept.items()})
-    return Layout(placed, lambda text: close({f"{root}/{_MANIFEST_RECORD}": text.encode()} if text else {}))
+    return Layout(placed, lambda text: close({f"{root}/{MANIFEST_RECORD}": text.encode()} if text else {}))
 
 
 def _read_records(path: Path, file: File, resources: ExitStack) -> tuple[str, dict[str, Storage]]:
@@ -103,7 +105,7 @@ def _read_records(path: Path, file: File, resources: ExitStack) -> tuple[str, di
                 if entry.compress_type == zipfile.ZIP_STORED:
                     storage = _locate(file, entry)
                 else:
-                    inflated = inflated or File(resources.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
+                    inflated = inflated or resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                     storage = _inflate(archive, entry, inflated)
                 records[entry.filename[len(root) + 1 :]] = storage
             return root, records
@@ -118,15 +120,15 @@ def _locate(file: File, entry: zipfile.ZipInfo) -> Storage:
     return file.storage(entry.header_offset + 30 + name_size + extra_size, entry.file_size)
 
 
-def _inflate(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, scratch: File) -> Storage:
+def _inflate(archive: zipfile.ZipFile, entry: zipfile.ZipInfo, scratch: BinaryIO) -> Storage:
     """torch reads deflated records too, as a zip tool leaves them; tensors need plain offsets."""
     if entry.compress_type != zipfile.ZIP_DEFLATED or not 0 <= entry.header_offset < 1 << 62:
         raise zipfile.BadZipFile("torch cannot read this record either")
-    start = scratch.handle.tell()
+    start = scratch.tell()
     with archive.open(entry) as source:
-        shutil.copyfileobj(source, scratch.handle)
-    scratch.handle.flush()
-    return scratch.storage(start, scratch.handle.tell() - start)
+        shutil.copyfileobj(source, scratch)
+    scratch.flush()
+    return File(scratch).storage(start, scratch.tell() - start)
 
 
 def _read_small(storage: Storage, limit: int) -> bytes:
@@ -138,7 +140,5 @@ def _read_pickle(record: Storage) -> object:
     assert isinstance(record.medium, File)
     if not record.size:
         raise DamagedError("its pickle is empty")
-    lead = record.start % mmap.ALLOCATIONGRANULARITY
-    end = lead + record.size
-    data = mmap.mmap(record.medium.handle.fileno(), end, access=mmap.ACCESS_READ, offset=record.start - lead)
-    return pickles.parse(data, lead, end)[0]
+    data, lead = record.medium.map(record.start, record.size)
+    return pickles.parse(data, lead, lead + record.size)[0]

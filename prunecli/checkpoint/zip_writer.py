@@ -2,9 +2,8 @@
 
 import struct
 from collections.abc import Callable, Mapping
-from typing import BinaryIO
 
-from prunecli.checkpoint.media import ChecksummedFile, Storage
+from prunecli.checkpoint.media import ChecksummedFile, Handle, Storage
 
 ALIGNMENT = 64  # `torch.load(mmap=True)` uses the records where they lie
 _OVERFLOW = 0xFFFFFFFF  # in a 32-bit field: the value is in the zip64 extension
@@ -12,7 +11,7 @@ _VERSION, _UTF8_NAMES, _FIRST_DATE = 45, 0x800, 0x21
 
 
 def lay_out_zip(
-    handle: BinaryIO, records: Mapping[str, Storage]
+    handle: Handle, records: Mapping[str, Storage]
 ) -> tuple[dict[Storage, Storage], Callable[[Mapping[str, bytes]], None]]:
     """Where each storage goes, and a function that appends last records and completes the archive."""
     file = ChecksummedFile(handle)

@@ -14,6 +14,7 @@ from prunecli.cli.options import (
     MODEL,
     WRITING,
     Checkpoint,
+    TorchCheckpoint,
     flag,
     with_flags,
 )
@@ -63,7 +64,7 @@ def overview(
         "permute",
         bool,
         None,
-        "Reorder channels first, so that N:M keeps more. Needs the model. Default: on with --calibration.",
+        "Reorder channels first, so that N:M keeps more. Needs the model. Breaks adapters made for the old order.",
         opposite="/--no-permute",
     ),
     flag("keep_removed", bool, None, "Write the removed values to OUTPUT.removed, for `restore`."),
@@ -94,7 +95,7 @@ def sparsify(checkpoint: Checkpoint = None, **flags: Any) -> int:
     flag("round_to", int, "N", "Round widths to this multiple. Default: 8 from 32, 16 from 128."),
     *CALIBRATION + LAYERS + WRITING + MODEL + DATA + COMMON,
 )
-def slim(checkpoint: Checkpoint = None, **flags: Any) -> int:
+def slim(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
     """Remove channels and write a smaller model.
 
     Writes model.slim.pt beside model.pt. Give one of --keep, --macs, --params and --cfg.
@@ -116,7 +117,7 @@ def slim(checkpoint: Checkpoint = None, **flags: Any) -> int:
     flag("resume", bool, None, "Go on with an interrupted run."),
     *WRITING + MODEL + DATA + COMMON,
 )
-def finetune(checkpoint: Checkpoint = None, **flags: Any) -> int:
+def finetune(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
     """Train a checkpoint, holding its masks.
 
     Writes model.tuned.pt beside model.pt. Under torchrun it trains in every process.
@@ -136,7 +137,6 @@ def finetune(checkpoint: Checkpoint = None, **flags: Any) -> int:
     flag("threads", int, "N", "To time with. Default: all cores."),
     flag("html", str, "FILE", "Write a self-contained page with charts."),
     flag("markdown", str, "FILE", "Write a summary for a pull request or a CI job."),
-    flag("force", bool, None, "Let a page replace a file that prunecli did not write."),
     *LAYERS + MODEL + DATA + COMMON,
 )
 def report(
@@ -155,7 +155,7 @@ def report(
     flag("apex_masks", bool, None, "Add the mask buffers that Apex ASP loads."),
     *WRITING + MODEL + COMMON,
 )
-def export(checkpoint: Checkpoint = None, **flags: Any) -> int:
+def export(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
     """Write a model for a runtime, convert it, or pack it.
 
     The suffix of -o picks the format: .onnx, .pt2, .pt, .safetensors, or none for a folder.

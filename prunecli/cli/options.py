@@ -13,6 +13,10 @@ _GLOB_HELP = "a glob on tensor or module names, or type:Linear. Repeatable."
 Checkpoint = Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=CHECKPOINT_HELP, show_default=False)]
 
 
+_TORCH_HELP = "A torch.save or safetensors file, a model folder, or hf://org/name."
+TorchCheckpoint = Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=_TORCH_HELP, show_default=False)]
+
+
 def flag(
     name: str, kind: Any, metavar: str | None, help: str, short: str = "", opposite: str = ""
 ) -> inspect.Parameter:
@@ -37,7 +41,7 @@ def with_flags(*flags: inspect.Parameter) -> Callable[[Command], Command]:
 
 WRITING = (
     flag("output", str, "PATH", "Where to write; a suffix of another format converts.", "-o"),
-    flag("force", bool, None, "Replace an existing output."),
+    flag("force", bool, None, "Replace an earlier output of prunecli's."),
     flag("dry_run", bool, None, "Print the report and write nothing."),
 )
 LAYERS = (
@@ -48,6 +52,7 @@ MODEL = (
     flag("model", str, "MODEL", "timm:NAME, torchvision:NAME, cfg, or file.py:Class."),
     flag("model_arg", list[str], "KEY=VALUE", "An argument for the model. Repeatable."),
     flag("input_shape", list[str], "SIZES", "With the batch, as 1,3,224,224. Repeat for several inputs."),
+    flag("slimmed", bool, None, "The checkpoint was slimmed from this model, though no manifest says so."),
     flag("trust_pickle", bool, None, "Open a pickled module, which runs its code."),
     flag("device", str, "DEVICE", "cpu, cuda, mps or auto."),
     flag("dtype", str, "TYPE", "To compute in, and of an exported graph. A checkpoint keeps its types."),
@@ -58,6 +63,8 @@ DATA = (
     flag("seq_len", int, "N", "Tokens in a window of text. Default: 512."),
     flag("batch_size", int, "N", "Samples in a batch.", "-b"),
     flag("metric", str, "CODE", "Your own score, as file.py:function."),
+    flag("divide_by", float, "N", "Divide pixels or arrays by this: 255, or 1 to leave them as they are."),
+    flag("trust_data", bool, None, "Use samples that are unlike those the model's BatchNorms have seen."),
 )
 CALIBRATION = (
     flag("calibration", str, "DATA", f"Unlabelled samples to repair the pruned model with. {DATA_HELP}"),

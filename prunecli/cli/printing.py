@@ -29,7 +29,7 @@ def run_job(command: str, checkpoints: Sequence[str | None], flags: Mapping[str,
         keywords["pictures"] = True
         inputs = [*checkpoints, *map(keywords.get, ("baseline", "val"))]
         spec = keywords.get("config"), bool(flags["no_config"])
-        if failure := _failure_of(partial(check_pages, pages, inputs, *spec, bool(flags["force"])), flags["verbose"]):
+        if failure := _failure_of(partial(check_pages, pages, inputs, *spec), flags["verbose"]):
             return _finish([failure], flags)
     reports: list[Report] = []
     for checkpoint in checkpoints:

@@ -2,6 +2,9 @@
 
 import zipfile
 import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +12,17 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from prunecli.data.source import Data, Indices, batch_size_for
+from prunecli.data.preprocessing import preprocessing_for
+from prunecli.data.source import Data, Indices, batch_size_for, checksum_of
 from prunecli.errors import InputError, some_of
 from prunecli.models.inputs import takes_tokens
 from prunecli.models.model import Model
+from prunecli.models.norms import trained_statistics
+from prunecli.spec import DataSpec
 
 
-def read_arrays(path: Path, model: Model) -> Data:
-    arrays = _load(path)
+def read_arrays(path: Path, model: Model, settings: DataSpec) -> Data:
+    arrays, unused = _load(path)
     x, y = arrays["x"], arrays.get("y")
     if not x.ndim or not len(x):
         raise InputError(f"{path} has no samples. Save `x` with one row for each.")
@@ -31,20 +37,48 @@ def read_arrays(path: Path, model: Model) -> Data:
     if [n for n in expected if n != 1] == [n for n in x.shape[1:] if n != 1]:
         x = x.reshape(len(x), *expected)  # a single channel is often left out
     is_tokens = not x.is_floating_point() and takes_tokens(model.module)
-    is_bytes = x.dtype == torch.uint8 and not is_tokens
+    convert, guess = (torch.Tensor.long, None) if is_tokens else _conversion(path, x, model, settings)
     y = y if y is None or y.is_floating_point() else y.long()
 
     def fetch(indices: Indices, seed: int | None) -> tuple[torch.Tensor, torch.Tensor | None]:
         rows = torch.from_numpy(np.ascontiguousarray(indices))
-        batch = x[rows].long() if is_tokens else x[rows].float()
-        return batch.div_(255) if is_bytes else batch, None if y is None else y[rows]
+        return convert(x[rows]), None if y is None else y[rows]
 
-    notes = [f"The bytes in {path.name} were scaled to between 0 and 1."] * is_bytes
-    batch_size = 16 if is_tokens else batch_size_for(x[0].numel())
-    return Data(str(path), len(x), fetch, batch_size=batch_size, targets=y, notes=notes)
+    notes = [f"The bytes in {path.name} were {guess}; --divide-by changes that."] * bool(guess)
+    notes += [f"Only x and y of {path.name} were read, not {some_of(unused)}."] * bool(unused)
+    return Data(
+        str(path),
+        len(x),
+        fetch,
+        batch_size=16 if is_tokens else batch_size_for(x[0].numel()),
+        targets=y,
+        guesses_scale=bool(guess),
+        checksum=partial(checksum_of, arrays),
+        notes=notes,
+    )
 
 
-def _load(path: Path) -> dict[str, torch.Tensor]:
+def _conversion(
+    path: Path, x: torch.Tensor, model: Model, settings: DataSpec
+) -> tuple[Callable[[torch.Tensor], torch.Tensor], str | None]:
+    """From rows of `x` to the model's input, and what that does if it is only a guess."""
+    is_bytes = x.dtype == torch.uint8 and (settings.divide_by is not None or x.max() > 1)
+    if is_bytes and x.ndim == 4 and x.shape[1] in (1, 3):
+        steps = preprocessing_for(replace(model, shapes=[tuple(x.shape)]), settings)
+        guess = None if steps.is_recorded else "scaled to between 0 and 1"
+        return lambda rows: steps.normalise(rows.permute(0, 2, 3, 1).numpy()), guess
+    if settings.divide_by is not None or not is_bytes:
+        return lambda rows: rows.float().div_(settings.divide_by or 1), None
+    if not trained_statistics(model):  # which would show a wrong scale
+        raise InputError(
+            f"{path} holds bytes that are not images, so their scale is unknown. "
+            "Add --divide-by 1 if the model takes them as they are, or --divide-by 255."
+        )
+    return torch.Tensor.float, "taken as they are"
+
+
+def _load(path: Path) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """`x` and `y`, and the names of the rest."""
     try:
         if path.suffix == ".npz":
             with np.load(path, allow_pickle=False) as archive:
@@ -56,4 +90,4 @@ def _load(path: Path) -> dict[str, torch.Tensor]:
         raise InputError(f"Cannot read {path} as arrays of numbers ({error}). Save it again.") from error
     if "x" not in names:
         raise InputError(f"{path} has {some_of(names) or 'nothing'} but no `x`. Name the inputs x and the labels y.")
-    return {name: arrays[name] for name in ("x", "y") if name in arrays}
+    return {name: arrays[name] for name in ("x", "y") if name in arrays}, [n for n in names if n not in ("x", "y")]

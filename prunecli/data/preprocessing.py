@@ -1,99 +1,128 @@
-"""How a model wants its images: from the spec, else from what its library recorded."""
+"""From images to a model's input: by its library's own transform or processor, else as the spec says."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from math import floor
-from pathlib import Path
+from functools import partial
 from typing import Any
 
+import torch
+from numpy.typing import NDArray
+
 from prunecli.errors import InputError
+from prunecli.models import huggingface
 from prunecli.models.model import Model
 from prunecli.spec import DataSpec
 from prunecli.usercode import blame, require_package
 
-_PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+Size = tuple[int, int]  # height and width
+Normalise = Callable[[NDArray[Any]], torch.Tensor]  # from bytes of shape (batch, height, width, channels)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
 class Preprocessing:
     channels: int
-    size: tuple[int, int]  # height and width after the centre crop
-    resize: int | tuple[int, int]  # the shorter side before it, or both sides
+    size: Size
     interpolation: str
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    rounds_down: bool  # where a centre crop falls between pixels, as transformers has it
+    normalise: Normalise  # for images that have their size already, as augmented ones do
+    transform: Callable[[Any], torch.Tensor] | None = None  # the library's whole way from a Pillow image
+    pad: Callable[[Sequence[Any]], Mapping[str, torch.Tensor]] | None = None  # the same, for images of unequal sizes
+    is_recorded: bool = True  # otherwise nothing says how the model's pixels are scaled
 
 
 def preprocessing_for(model: Model, settings: DataSpec) -> Preprocessing:
-    with blame("Reading the model's image preprocessing"):
-        own = _hugging_face(model.folder) or _timm(model) or _torchvision(model)
     shape = model.shapes[0] if model.shapes and len(model.shapes[0]) == 4 else None
-    if shape is None and not (settings.size or "size" in own):
-        raise InputError("The images' size is unknown. Add --input-shape, such as 1,3,224,224.")
-    size = own.get("size") if shape is None or ("size" in own and not model.has_given_shape) else shape[2:]
-    height, width = (settings.size, settings.size) if settings.size else size or (0, 0)
-    crop = own.get("crop", 1.0)
-    is_squashed = own.get("squash") or height != width
-    resize = (floor(height / crop + 1e-6), floor(width / crop + 1e-6))
-    result = Preprocessing(
-        shape[1] if shape else 3,
-        (height, width),
-        settings.resize or (resize if is_squashed else resize[0]),
-        settings.interpolation or own.get("interpolation", "bilinear"),
-        tuple(settings.mean or own.get("mean", (0.0,))),
-        tuple(settings.std or own.get("std", (1.0,))),
-        own.get("rounds_down", False),
-    )
-    if result.channels not in (1, 3) or not {len(result.mean), len(result.std)} <= {1, result.channels}:
+    size = (settings.size, settings.size) if settings.size else shape and (shape[2], shape[3])
+    asked, channels = size if settings.size or model.has_given_shape else None, shape[1] if shape else 3
+    with blame("Reading the model's image preprocessing"):
+        if model.folder and any((model.folder / name).is_file() for name in _PROCESSOR_FILES):
+            return _hugging_face(model, settings, channels, asked or None)
+        if not size:
+            raise InputError("The images' size is unknown. Add --input-shape, such as 1,3,224,224.")
+        if recorded := model.config.get("pretrained_cfg") or getattr(model.module, "pretrained_cfg", None):
+            return _timm(recorded, settings, channels, size)
+        if str(model.reference).startswith("torchvision:") and (preset := _preset(str(model.reference))):
+            return _torchvision(preset, settings, channels, size, is_asked=bool(asked))
+    if huggingface.is_hugging_face(model.module) and not _sets_scale(settings):
         raise InputError(
-            f"Images have 1 or 3 channels, and this model takes {result.channels}. Check data.mean and data.std."
+            "The model has no preprocessor_config.json to say how its images are scaled. "
+            "Put that file beside it, or set data.mean and data.std in the spec."
         )
-    return result
+    normalise = partial(_standardised, *_moments(settings, channels))
+    interpolation = settings.interpolation or "bilinear"
+    return Preprocessing(channels, size, interpolation, normalise, is_recorded=_sets_scale(settings))
 
 
-def _timm(model: Model) -> dict[str, Any]:
-    recorded = model.config.get("pretrained_cfg") or getattr(model.module, "pretrained_cfg", None) or {}
-    known = {key: recorded[key] for key in ("mean", "std", "interpolation") if key in recorded}
-    return (
-        known | {"crop": recorded.get("crop_pct") or 0.875, "squash": recorded.get("crop_mode") == "squash"}
-        if known
-        else {}
-    )
+def _sets_scale(settings: DataSpec) -> bool:
+    return bool(settings.mean or settings.std or settings.divide_by)
 
 
-def _torchvision(model: Model) -> dict[str, Any]:
-    library, _, name = str(model.reference).partition(":")
-    if library != "torchvision":
-        return {}
-    weights = require_package("torchvision", "vision").models.get_model_weights(name)
-    preset = vars(weights.DEFAULT.transforms()) if hasattr(weights, "DEFAULT") else {}
-    known = {key: preset[key] for key in ("mean", "std") if key in preset}
-    if "crop_size" in preset:
-        crop, resize = preset["crop_size"][0], preset["resize_size"][0]
-        known |= {"size": (crop, crop), "crop": crop / resize, "interpolation": preset["interpolation"].value}
-    return known
+def _moments(
+    settings: DataSpec, channels: int, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
+) -> tuple[list[float], list[float]]:
+    """The spec's mean and deviation, else these, for pixels from 0 to 1."""
+    mean, std, unit = settings.mean or mean or [0.0], settings.std or std or [1.0], (settings.divide_by or 255) / 255
+    if channels not in (1, 3) or not {len(mean), len(std)} <= {1, channels}:
+        raise InputError(f"Images have 1 or 3 channels, and this model takes {channels}. Check data.mean and data.std.")
+    return [unit * value for value in mean], [unit * value for value in std]
 
 
-def _hugging_face(folder: Path | None) -> dict[str, Any]:
-    if folder is None or not (folder / "preprocessor_config.json").is_file():
-        return {}
-    config = json.loads((folder / "preprocessor_config.json").read_bytes())
-    known: dict[str, Any] = {"interpolation": _PIL_FILTERS.get(config.get("resample"), "bilinear"), "rounds_down": True}
-    if config.get("do_normalize", True):
-        known |= {key: config[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in config}
-    size = config.get("size", 224)
-    height, width = _sides(size)
-    if config.get("crop_size") and config.get("do_center_crop", True):
-        cropped = _sides(config["crop_size"])
-        return known | {"size": cropped, "crop": cropped[0] / height, "squash": "height" in str(size)}
-    if config.get("crop_pct") and height < 384:  # as ConvNeXt's processor, which ResNet shares, has it
-        return known | {"size": (height, width), "crop": config["crop_pct"]}
-    return known | {"size": (height, width), "squash": True}
+def _standardised(mean: Sequence[float], std: Sequence[float], pixels: NDArray[Any]) -> torch.Tensor:
+    batch = torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous().float()
+    return batch.sub_(255 * torch.tensor(mean).view(-1, 1, 1)).div_(255 * torch.tensor(std).view(-1, 1, 1))
 
 
-def _sides(size: int | Mapping[str, int]) -> tuple[int, int]:
-    if isinstance(size, int):
-        return size, size
-    return (size["height"], size["width"]) if "height" in size else (size["shortest_edge"],) * 2
+def _timm(recorded: Mapping[str, Any], settings: DataSpec, channels: int, size: Size) -> Preprocessing:
+    library = require_package("timm.data", "vision")
+    config = library.resolve_data_config(pretrained_cfg=recorded) | {"input_size": (channels, *size)}
+    config["mean"], config["std"] = moments = _moments(settings, channels, config["mean"], config["std"])
+    config["interpolation"] = settings.interpolation or config["interpolation"]
+    if settings.resize:  # timm rounds down
+        config["crop_pct"] = min(size) / (settings.resize + 1e-6)
+    transform = library.create_transform(**config)
+    return Preprocessing(channels, size, config["interpolation"], partial(_standardised, *moments), transform)
+
+
+def _preset(reference: str) -> Any:
+    weights = require_package("torchvision", "vision").models.get_model_weights(reference.partition(":")[2])
+    return weights.DEFAULT.transforms if hasattr(weights, "DEFAULT") else None
+
+
+def _torchvision(preset: Any, settings: DataSpec, channels: int, size: Size, is_asked: bool) -> Preprocessing:
+    transform = preset()
+    moments = _moments(settings, channels, getattr(transform, "mean", None), getattr(transform, "std", None))
+    normalise = partial(_standardised, *moments)
+    if not hasattr(transform, "crop_size"):  # detectors and segmenters take any size, and a batch needs one
+        return Preprocessing(channels, size, settings.interpolation or "bilinear", normalise)
+    crop, resize = transform.crop_size[0], transform.resize_size[0]
+    size = size if is_asked else (crop, crop)
+    resized = [side * resize // crop for side in dict.fromkeys(size)]
+    transform.crop_size, transform.resize_size = list(size), [settings.resize] if settings.resize else resized
+    transform.mean, transform.std = moments
+    transform.interpolation = type(transform.interpolation)(settings.interpolation or transform.interpolation)
+    return Preprocessing(channels, size, transform.interpolation.value, normalise, transform)
+
+
+def _hugging_face(model: Model, settings: DataSpec, channels: int, asked: Size | None) -> Preprocessing:
+    assert model.folder is not None
+    processor = huggingface.load_image_processor(model.folder)
+    process = partial(processor, return_tensors="pt")
+
+    def transform(image: Any) -> torch.Tensor:
+        pixels: torch.Tensor = process(image)["pixel_values"][0]
+        return pixels
+
+    def rescale(pixels: NDArray[Any]) -> torch.Tensor:
+        options = {"do_resize": False, "do_center_crop": False, "input_data_format": "channels_last"}
+        batch: torch.Tensor = process(list(pixels), **options)["pixel_values"]
+        return batch
+
+    blank = require_package("PIL.Image", "vision").new("RGB" if channels == 3 else "L", (256, 256))
+    *_, height, width = transform(blank).shape
+    size, interpolation = asked or (height, width), settings.interpolation or "bicubic"
+    if _sets_scale(settings):
+        own = [getattr(processor, key, None) if processor.do_normalize else None for key in ("image_mean", "image_std")]
+        return Preprocessing(channels, size, interpolation, partial(_standardised, *_moments(settings, channels, *own)))
+    if size != (height, width) or settings.resize or settings.interpolation:
+        return Preprocessing(channels, size, interpolation, rescale)
+    return Preprocessing(channels, size, interpolation, rescale, transform, lambda images: dict(process(list(images))))

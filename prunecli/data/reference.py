@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sized
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +12,29 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from prunecli.data.arrays import read_arrays
 from prunecli.data.source import Data, Indices, batch_size_for, derive_seed, seed_everything
 from prunecli.data.text import read_text
-from prunecli.errors import InputError
+from prunecli.errors import InputError, trying
 from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
 from prunecli.spec import DataSpec
-from prunecli.usercode import blame, is_code_reference, load_code, require_package
+from prunecli.usercode import blame, folder_of, importable, is_code_reference, load_code, require_package
 
 
 def open_data(reference: Any, model: Model, settings: DataSpec, resources: ExitStack, is_labelled: bool = True) -> Data:
     if not isinstance(reference, str | os.PathLike):
         return _from_code(reference, type(reference).__name__, settings)
     if isinstance(reference, str) and is_code_reference(reference):
-        return _from_code(load_code(reference), reference, settings)
+        resources.enter_context(importable(folder_of(reference)))  # a spawned worker imports the code anew
+        return _from_code(reference, reference, settings)
     path = Path(reference).expanduser()
     if not path.exists():
         raise InputError(f"The data {path} does not exist. Check the path.")
     if path.is_dir():
         require_package("PIL", "vision")
-        from prunecli.data.images import class_folders, read_images
+        from prunecli.data.images import read_images
 
-        train = Path(settings.train) if isinstance(settings.train, str | os.PathLike) else path
-        return read_images(path, model, settings, class_folders(train) if train.is_dir() else (), is_labelled)
+        return read_images(path, model, settings, is_labelled)
     if path.suffix in (".npz", ".safetensors"):
-        return read_arrays(path, model)
+        return read_arrays(path, model, settings)
     if path.suffix in (".txt", ".jsonl"):
         return read_text(path, model, settings, resources, is_labelled)
     raise InputError(
@@ -42,10 +43,15 @@ def open_data(reference: Any, model: Model, settings: DataSpec, resources: ExitS
     )
 
 
+def _made(given: Any) -> Any:
+    given = load_code(given) if isinstance(given, str) else given
+    seed_everything(0)  # generated data must be the same in every process, and after --resume
+    return given() if callable(given) else given
+
+
 def _from_code(given: Any, name: str, settings: DataSpec) -> Data:
     with blame(f"Making the data {name}"):
-        seed_everything(0)  # generated data must be the same in every process, and after --resume
-        source = given() if callable(given) else given
+        source = _made(given)
         if isinstance(source, IterableDataset):
             source = DataLoader(source, settings.batch_size or 32, collate_fn=_collate)
         is_loader = isinstance(source, DataLoader)
@@ -61,20 +67,34 @@ def _from_code(given: Any, name: str, settings: DataSpec) -> Data:
             return Data(name, count, loader=source)
         elements = sum(tensor.numel() for tensor in tensors_in(_collate([source[0]])))
 
-    def fetch(indices: Indices, seed: int | None) -> Any:
-        with blame(f"Reading from {name}"):
-            seed_everything(derive_seed(seed or 0, int(indices[0])))
-            return _collate([source[index] for index in indices.tolist()])
+    fetch = _Samples(name, source, given if isinstance(given, str) else None)
+    return Data(name, count, fetch, batch_size=batch_size_for(elements), is_users=True)
 
-    return Data(name, count, fetch, batch_size=batch_size_for(elements))
+
+@dataclass(frozen=True)
+class _Samples:
+    name: str
+    dataset: Any
+    reference: str | None
+
+    def __call__(self, indices: Indices, seed: int | None) -> Any:
+        with blame(f"Reading from {self.name}"):
+            seed_everything(derive_seed(seed or 0, int(indices[0])))
+            return _collate([self.dataset[index] for index in indices.tolist()])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker makes its own, since a data set often holds a lambda or is a local class."""
+        return (_remade, (self.reference,)) if self.reference else (_Samples, (self.name, self.dataset, None))
+
+
+def _remade(reference: str) -> _Samples:
+    return _Samples(reference, _made(reference), reference)
 
 
 def _collate(samples: list[Any]) -> Any:
     """Samples whose targets are dicts, as detectors have them, or that differ in size, stay lists."""
     is_tuple = isinstance(samples[0], tuple | list)
     if not (is_tuple and isinstance(samples[0][-1], dict)):
-        try:
+        with trying(RuntimeError):
             return default_collate(samples)
-        except RuntimeError:
-            pass
     return tuple(map(list, zip(*samples, strict=True))) if is_tuple else samples

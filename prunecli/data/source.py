@@ -1,7 +1,8 @@
 """A data set as the rest of prunecli sees it, and the order in which its batches come."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -10,9 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from zlib_ng import zlib_ng
+
+from prunecli.checkpoint.live import from_torch
+from prunecli.models.devices import own_generators, seed_torch
+from prunecli.models.inputs import tensors_in
 
 Indices = NDArray[np.int64]
+_FINGERPRINTED_ELEMENTS, _FINGERPRINTED_SAMPLES = 1 << 23, 4096
 
 
 @dataclass(frozen=True)
@@ -25,9 +32,14 @@ class Data:
     loader: Iterable[Any] | None = None
     batch_size: int = 32  # what suits samples of this size
     targets: torch.Tensor | None = None  # all of them, where that is cheap, so that they can be checked at once
-    guessed_classes: Sequence[str] = ()  # folder names that are the classes only if they are all there
+    classes: Sequence[str] = ()  # in output order
+    guesses_classes: bool = False  # they are folder names, which are the classes only if they are all there
+    guesses_scale: bool = False  # nothing says how the model wants these bytes scaled
+    is_users: bool = False  # `fetch` runs the user's code, which needs processes to run in parallel
     augments: bool = False  # whether a seed changes what `fetch` gives
     is_windows: bool = False  # of one long text
+    prefetch: Callable[[Indices], None] | None = None  # does for many samples at once what is slow for a few
+    checksum: Callable[[], int] | None = None  # of all the samples
     notes: list[str] = field(default_factory=list)
 
 
@@ -75,7 +87,9 @@ class Order:
 
         fetcher = _Fetcher(data.fetch)
         parts: Iterator[tuple[Any, int]] = map(fetcher.__getitem__, requests())
-        if self.workers:
+        if self.workers and not data.is_users:
+            parts = _one_ahead(parts)
+        elif self.workers:
             parts = iter(DataLoader(fetcher, None, sampler=requests(), num_workers=self.workers, collate_fn=_as_is))
         while step := list(islice(parts, chunks)):
             yield [Part(batch, count * self.processes / size) for batch, count in step]
@@ -111,6 +125,14 @@ class _Fetcher(Dataset[Any]):
         return self.fetch(*request), len(request[0])
 
 
+def _one_ahead(items: Iterator[Any]) -> Iterator[Any]:
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = pool.submit(next, items, None)
+            yield item
+
+
 def _as_is(value: Any) -> Any:
     return value
 
@@ -126,6 +148,37 @@ def in_order(data: Data, batch_size: int | None, rank: int = 0, processes: int =
         yield data.fetch(np.arange(start, min(start + size, data.count)), None)
 
 
+def fingerprint(data: Data) -> list[int]:
+    """Changes with the data. Of the user's own data set it reads evenly spaced samples, and all of a small one."""
+    dataset = getattr(data.loader, "dataset", None)
+
+    def sample(index: int) -> Any:
+        return dataset[index] if dataset is not None else data.fetch and data.fetch(np.array([index]), None)
+
+    with own_randomness():
+        seed_everything(0)
+        if data.loader is not None and isinstance(dataset, IterableDataset):
+            return [data.count, checksum_of(list(islice(data.loader, 8)))]
+        count = len(dataset) if isinstance(dataset, Sized) else data.count
+        elements = sum(tensor.numel() for tensor in tensors_in(sample(0)))
+        taken = min(_FINGERPRINTED_ELEMENTS // max(elements, 1) + 1, 16 if data.checksum else _FINGERPRINTED_SAMPLES)
+        indices = np.unique(np.linspace(0, count - 1, taken).astype(int)).tolist()
+        return [count, checksum_of(list(map(sample, indices))), data.checksum() if data.checksum else 0]
+
+
+def checksum_of(value: Any, crc: int = 0) -> int:
+    """Of the tensors, arrays, numbers and texts in it."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            crc = checksum_of(item, crc)
+        return crc
+    if isinstance(value, torch.Tensor):
+        stored = from_torch(value).storage
+        return zlib_ng.crc32(stored.medium.window(0, stored.size, False).data, crc)
+    is_plain = isinstance(value, int | float | str)
+    return zlib_ng.crc32(ascii(value).encode() if is_plain else getattr(value, "tobytes", bytes)(), crc)
+
+
 def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0])
 
@@ -134,19 +187,19 @@ def seed_everything(seed: int) -> None:
     """The user's transforms may draw from any of the three global generators."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+    seed_torch(seed)
 
 
 @contextmanager
 def own_randomness() -> Iterator[None]:
     """Leave the caller's random numbers as they were."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    states = random.getstate(), np.random.get_state()
     try:
-        yield
+        with own_generators():
+            yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def batch_size_for(elements: int) -> int:

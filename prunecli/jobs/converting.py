@@ -11,7 +11,7 @@ from prunecli.checkpoint.destination import Destination
 from prunecli.checkpoint.draft import only_state_dict, start_draft
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.errors import InputError, some_of
+from prunecli.errors import InputError
 from prunecli.jobs import output as outputs
 from prunecli.pattern import Structured
 from prunecli.progress import progress
@@ -49,14 +49,12 @@ def convert(
         state_dict = only_state_dict(checkpoint)
         tensors = dict(state_dict.tensors)
         if settings.apex_masks:
-            require_coverage(layers, checkpoint.source)
+            require_coverage(layers, checkpoint)
             tensors |= apex_masks(layers, packings, {name for name, pattern in patterns.items() if pattern})
         for key, packing in packings.items() if settings.pack else ():
             tensors |= packed_parts(key, tensors.pop(key), packing)
         config = state_dict.config or (_timm_config(checkpoint, model) if destination.form == "folder" else {})
         written = replace(checkpoint, state_dicts=(replace(state_dict, tensors=tensors, config=config),))
-        if checkpoint.unchosen:
-            notes.append(f"Left out: {some_of([other.place for other in checkpoint.unchosen])}.")
         if (
             destination.form == "folder"
             and "architecture" in config
@@ -85,7 +83,7 @@ def convert(
         )
     with progress("Writing", sum(task.size for task in tasks), quiet) as advance:
         run_tasks(tasks, advance)
-    return outputs.finish(draft, staged, destination, manifest), exported, (*draft.notes, *notes)
+    return outputs.finish(draft, staged, destination, manifest), exported, tuple(notes)
 
 
 def _timm_config(checkpoint: Checkpoint, model: "Model | None") -> Mapping[str, Any]:

@@ -14,16 +14,15 @@ from prunecli.channels.reindex import output_indices
 from prunecli.channels.selection import Target
 from prunecli.checkpoint.destination import Destination
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.checkpoint.tensor import Tensor
 from prunecli.jobs.calibrating import origin_of
+from prunecli.jobs.copies import Repair, repair_copies
 from prunecli.jobs.modelling import with_layer_kinds
 from prunecli.models.blocks import find_blocks
 from prunecli.models.model import Model
 from prunecli.pattern import Unstructured
-from prunecli.recovery.brief import brief_for
-from prunecli.recovery.calibration import Setting, calibrate, estimate
+from prunecli.recovery.brief import Brief, brief_for
+from prunecli.recovery.calibration import Setting
 from prunecli.recovery.ranking import reconstruction_scores
-from prunecli.reporting.report import Calibration
 from prunecli.sparsity.plan import plan
 from prunecli.spec import Selection, SlimSpec
 from prunecli.spec_values import cfg_list
@@ -86,18 +85,16 @@ def repair_cut(
     destination: Destination | None,
     dry_run: bool,
     resources: ExitStack,
-) -> tuple[Mapping[str, Tensor], Calibration | None]:
+) -> Repair:
     """Every layer that `sparsify` would know is refitted, cut or not: each undoes some of the error before it."""
     if setting is None or not cut.choice:
-        return {}, None
+        return Repair({}, None)
     layers = plan(with_layer_kinds(checkpoint, model), Selection(), Unstructured(1.0), {})
-    brief = replace(
-        brief_for(model, layers, {}, refits_all=True),
-        seed=settings.seed or 0,
-        indices=cut.indices,
-        output_indices={path: output_indices(graph, cut.choice, path) for path in find_blocks(model.module)},
-    )
-    if dry_run:
-        return {}, estimate(model, brief, setting)
+    outputs = {path: output_indices(graph, cut.choice, path) for path in find_blocks(model.module)}
+
+    def brief_of(copy: Model) -> Brief:
+        brief = brief_for(copy, layers, {}, refits_all=True)
+        return replace(brief, seed=settings.seed or 0, indices=cut.indices, output_indices=outputs)
+
     output = destination.path if destination and checkpoint.path else None
-    return calibrate(model, brief, setting, output, origin_of(checkpoint), resources)
+    return repair_copies(checkpoint, model, brief_of, setting, output, origin_of(checkpoint), dry_run, resources)

@@ -11,6 +11,7 @@ from prunecli.errors import InputError
 from prunecli.jobs.common import choose_source, find_spec, protect_inputs
 from prunecli.jobs.converting import convert
 from prunecli.jobs.modelling import ModelFlags, model_of, model_settings, optional_model, with_model
+from prunecli.jobs.output import naming, with_left_out
 from prunecli.jobs.report import describe
 from prunecli.reporting.report import Report
 from prunecli.spec import PathLike, ReportSpec, Section, Selection, inherit, override
@@ -60,7 +61,7 @@ def export(
             model = model_of(opened, source, described, copies_live=True)
         else:  # a file needs its model only to become a folder
             model = optional_model(opened, source, described, is_needed=False)
-        opened, macs = with_model(opened, model)
+        opened, macs, macs_notes = with_model(opened, model)
         before = describe(opened, selection, quiet)
         assert before.totals
         totals = replace(before.totals, macs=macs)
@@ -73,7 +74,7 @@ def export(
             size, exported, notes = convert(
                 opened, model, before, selection, settings, destination, dry_run, resources, quiet
             )
-    return replace(
+    report = replace(
         before,
         command="export",
         output=str(destination.path),
@@ -82,12 +83,16 @@ def export(
         before=totals,
         totals=replace(totals, bytes=size),
         export=exported,
-        notes=(*before.notes, *notes),
+        notes=(*before.notes, *macs_notes, *notes),
     )
+    if not (model and is_graph):
+        return with_left_out(report, opened, destination)
+    others = {d.place for d in (*opened.state_dicts, *opened.unchosen)} - {c.state_dict.place for c in model.copies}
+    return naming(report, dict.fromkeys(sorted(others), "not part of the model that was exported"))
 
 
 def _without_twins(checkpoint: Checkpoint) -> Checkpoint:
-    """Many folders hold the same weights as safetensors and as a `.bin`."""
+    """Many folders hold their model as safetensors and again as a `.bin`. The first is the one that loaders take."""
     first, *others = checkpoint.state_dicts
     twins = [d for d in others if checkpoint.folder and "/" not in d.place and first.tensors.keys() <= d.tensors.keys()]
     chosen = tuple(state_dict for state_dict in checkpoint.state_dicts if state_dict not in twins)

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 
 from torch import nn
 
-from prunecli.checkpoint.destination import Destination, check_replaceable, choose_destination
+from prunecli.checkpoint.destination import Destination, check_replaceable, choose_destination, claimed
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.data.reference import open_data
@@ -22,9 +22,11 @@ from prunecli.jobs.tuned import describe_run, finish
 from prunecli.jobs.validation import Flags, make_evaluator, settings_from
 from prunecli.models.loader import copy_of, fresh_model, pick_device
 from prunecli.models.model import Model
+from prunecli.models.state import require_plain_weights
 from prunecli.reporting.report import Report
 from prunecli.spec import FinetuneSpec, ModelSpec, PathLike, Section, Spec, inherit, override
 from prunecli.training import loop
+from prunecli.training.familiarity import require_familiar
 from prunecli.training.objective import summed
 from prunecli.training.parallel import join_world
 from prunecli.training.setup import prepare
@@ -72,7 +74,7 @@ def finetune(
         seed=seed,
     )
     model_settings, data_settings = settings_from(spec, flags)
-    data_settings = override(data_settings, train=train)
+    data_settings = override(data_settings, train=train, trust_data=settings.from_scratch or None)
     if data_settings.train is None:
         raise InputError("There is no training data. Add --train, or data.train in the spec.")
     source = settings.checkpoint if checkpoint is None else checkpoint
@@ -92,20 +94,25 @@ def finetune(
         else:
             opened = open_checkpoint(source, settings.key, resources, quiet)
             model = model_of(opened, source, model_settings)
+        require_plain_weights(model.module)
         destination = None
         if settings.output or not isinstance(source, nn.Module):
             name = settings.output or (None if opened.path else "model.tuned.pt")
             destination = choose_destination(opened, name, "tuned", force or dry_run)
             protect_inputs(destination, settings.teacher, data_settings.train, data_settings.val, spec_name)
+        if destination and world.rank == 0 and not dry_run:
+            resources.enter_context(claimed(destination.path))
         state_path, log_path = _companions(destination, opened, may_exist=force or resume or dry_run)
 
         custom_loss = load_code(settings.loss) if isinstance(settings.loss, str) else settings.loss
         evaluator = None
         if data_settings.val is not None:
             evaluator = make_evaluator(model, data_settings, resources, quiet, _as_metric(custom_loss))
+        data = open_data(data_settings.train, model, data_settings, resources)
+        require_familiar(model, data, data_settings, must_be_typical=False)
         run, before = prepare(
             model,
-            open_data(data_settings.train, model, data_settings, resources),
+            data,
             evaluator,
             custom_loss,
             _teacher(settings.teacher, settings.key, model_settings, model, resources),

@@ -44,14 +44,14 @@ def write(
     roomiest = _manifest(prepared, settings, None)
     result = outputs.begin(prepared.checkpoint, destination, _changing(prepared, settings), roomiest, resources)
     removed = removed_path(result.staged) if settings.keep_removed and result.staged else None
-    records, notes = {}, result.draft.notes
+    records, notes = {}, tuple[str, ...]()
     if removed and destination:
         handle = resources.enter_context(removed.open("x+b", buffering=0))
         records = lay_out_removed(prepared.layers, handle, destination.form != "same", prepared.replaced)
     outcomes = _mask(prepared, settings, result.draft, records, quiet)
     manifest = _manifest(prepared, settings, outcomes)
     if removed and destination:
-        publish(removed, removed_path(destination.path), destination.force)
+        publish(removed, replace(destination, path=removed_path(destination.path)))
         notes += (f"The removed values are in {removed_path(destination.path)}, for `prunecli restore`.",)
     size = outputs.commit(result, source, destination, manifest, resources)
     return Masked(outcomes, manifest, result.draft.targets, size, notes)

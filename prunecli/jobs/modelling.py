@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.errors import InputError
+from prunecli.errors import InputError, some_of
 from prunecli.spec import ModelSpec, override
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ class ModelFlags(TypedDict, total=False):
     model_arg: Mapping[str, Any] | Sequence[str] | None
     input_shape: str | Sequence[Any] | None
     example_inputs: Any
+    slimmed: bool | None
     trust_pickle: bool | None
     device: str | None
     dtype: str | None
@@ -69,16 +70,50 @@ def optional_model(
     return None
 
 
-def with_model(checkpoint: Checkpoint, model: "Model | None") -> tuple[Checkpoint, int | None]:
-    """The checkpoint with what the model says of it and of its layers, and the model's MACs if it can run."""
+def with_model(checkpoint: Checkpoint, model: "Model | None") -> tuple[Checkpoint, int | None, tuple[str, ...]]:
+    """The checkpoint with what the model says of it and of its layers, and the model's MACs or a note on why not."""
     if model is None:
-        return checkpoint, None
+        return checkpoint, None, ()
     from prunecli.channels.trace import trace
 
-    macs = trace(model, with_training=False).macs if model.can_run else None
+    traced = trace(model, with_training=False) if model.can_run else None
+    notes = uncounted_notes(traced.uncounted) if traced else ()
     manifest = checkpoint.manifest or Manifest()
     manifest = replace(manifest, model={**manifest.model, **model.record})
-    return replace(with_layer_kinds(checkpoint, model), manifest=manifest), macs
+    macs = traced.macs if traced and not notes else None
+    return replace(with_layer_kinds(checkpoint, model), manifest=manifest), macs, notes
+
+
+def uncounted_notes(uncounted: Mapping[str, str]) -> tuple[str, ...]:
+    names = [f"{name} ({operation})" for name, operation in uncounted.items()]
+    return (f"No MACs are given, since those of {some_of(names)} cannot be counted.",) if names else ()
+
+
+def without_strays(checkpoint: Checkpoint, model: "Model", rivals_too: bool) -> Checkpoint:
+    """Less the files beside the model's whose weights a loader may take for it, and which cannot follow its change."""
+    from prunecli.checkpoint.revision import without
+    from prunecli.models.copies import stray_files
+
+    own = model.copies[0].state_dict
+    rivals = {rival.state_dict.path for rival in model.rivals if rivals_too and rival.state_dict.folder == own.folder}
+    paths = stray_files(checkpoint, model.copies, model.rivals) | set(filter(None, rivals))
+    paths -= {copy.state_dict.path for copy in model.copies}
+    return without(checkpoint, paths, "other weights for the model, which would contradict the new ones")
+
+
+def untouched_notes(checkpoint: Checkpoint, model: "Model") -> tuple[str, ...]:
+    """Name the networks that a change of the model leaves as they are."""
+    own = {copy.state_dict.place for copy in model.copies}
+    present = [d for d in (*checkpoint.state_dicts, *checkpoint.unchosen) if d.place not in own]
+    names = [d.place for d in present if any(len(tensor.shape) > 1 for tensor in d.tensors.values())]
+    return (f"Kept as they were, since they are not this model: {some_of(names)}.",) if names else ()
+
+
+def names_its_model(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.state_dicts[0].config
+    is_mapped = any(str(key).startswith("AutoModel") for key in config.get("auto_map") or ())
+    is_recorded = checkpoint.manifest is not None and "ref" in checkpoint.manifest.model
+    return is_recorded or "architecture" in config or ("model_type" in config and not is_mapped)
 
 
 def with_layer_kinds(checkpoint: Checkpoint, model: "Model") -> Checkpoint:
@@ -97,8 +132,11 @@ def open_counterpart(source: Source, key: str | None, resources: ExitStack) -> C
 
 def borrowed_settings(checkpoint: Checkpoint, settings: ModelSpec, model: "Model") -> ModelSpec:
     """A counterpart gets the model's input, and its architecture unless it names its own."""
-    settings = replace(settings, input_shape=list(model.shapes) if model.has_given_shape else None)
-    if checkpoint.state_dicts[0].config or (checkpoint.manifest and "ref" in checkpoint.manifest.model):
+    from prunecli.models.huggingface import has_own_class
+
+    settings = replace(settings, input_shape=list(model.shapes) if model.has_given_shape else None, unrelated=())
+    config = checkpoint.state_dicts[0].config
+    if names_its_model(checkpoint) and not (settings.ref and "model_type" in config and has_own_class(config)):
         return replace(settings, ref=None, args={})
     if settings.ref is not None or checkpoint.state_dicts[0].modules:
         return settings

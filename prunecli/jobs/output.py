@@ -1,17 +1,20 @@
 """Where a job's result goes: nowhere in a dry run, into a live module, or through a stage to its name."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from prunecli.checkpoint.destination import Destination, publish_with_data, staging
-from prunecli.checkpoint.draft import Draft, memory_draft, start_draft
+from prunecli.checkpoint.draft import Draft, left_out_of, memory_draft, start_draft
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.onnx_file import data_path
 from prunecli.checkpoint.reader import Source, open_checkpoint
+from prunecli.checkpoint.revision import STALE_OPTIMIZER
 from prunecli.checkpoint.table import Checkpoint
+from prunecli.errors import some_of
 from prunecli.progress import progress
+from prunecli.reporting.report import LeftOut, Report
 from prunecli.workers import run_tasks
 
 
@@ -52,19 +55,33 @@ def commit(
     mark_pruned(source, manifest.tensors if manifest else ())
     if destination is None:
         return None
-    return write(open_checkpoint(source, None, resources), destination, manifest, resources, quiet=True)[0]
+    return write(open_checkpoint(source, None, resources), destination, manifest, resources, quiet=True)
 
 
 def write(
     checkpoint: Checkpoint, destination: Destination, manifest: Manifest | None, resources: ExitStack, quiet: bool
-) -> tuple[int, tuple[str, ...]]:
-    """Write a checkpoint as it stands. Returns the size of its weight files, and notes on what was left out."""
+) -> int:
+    """Write a checkpoint as it stands. Returns the size of its weight files."""
     staged = stage_for(destination, resources)
     draft = start_draft(checkpoint, staged, destination.form, manifest or Manifest(), resources)
     tasks = draft.copy_tasks(checkpoint)
     with progress("Writing", sum(task.size for task in tasks), quiet) as advance:
         run_tasks(tasks, advance)
-    return finish(draft, staged, destination, manifest), draft.notes
+    return finish(draft, staged, destination, manifest)
+
+
+def with_left_out(report: Report, checkpoint: Checkpoint, destination: Destination | None) -> Report:
+    """The report, naming all that the output lacks of the checkpoint."""
+    return naming(report, left_out_of(checkpoint, destination.form) if destination else {})
+
+
+def naming(report: Report, left_out: Mapping[str, str]) -> Report:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in left_out.items():
+        by_reason.setdefault(reason, []).append(name)
+    notes = ["Optimizer state was dropped: it no longer matches the weights."] * (STALE_OPTIMIZER in by_reason)
+    notes += [f"Left out ({reason}): {some_of(names, 12)}." for reason, names in by_reason.items()]
+    return replace(report, left_out=tuple(LeftOut(*entry) for entry in left_out.items()), notes=(*notes, *report.notes))
 
 
 def stage_for(destination: Destination, resources: ExitStack) -> Path:

@@ -1,7 +1,9 @@
 """Writing reports as an HTML page and as Markdown."""
 
 import os
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from prunecli.checkpoint.destination import staging
@@ -12,11 +14,13 @@ from prunecli.reporting.layout import PAGE_MARK
 from prunecli.reporting.report import Report
 from prunecli.spec import PathLike, load_spec
 
+_FOLDERS = re.compile(r"(?<![^\s'(])/(?:[^\s/]+/)+")
+
 
 def check_pages(
-    pages: Sequence[PathLike | None], inputs: Sequence[object], config: PathLike | None, no_config: bool, force: bool
+    pages: Sequence[PathLike | None], inputs: Sequence[object], config: PathLike | None, no_config: bool
 ) -> None:
-    """An earlier page may be replaced. Anything else at that name is probably a slip."""
+    """An earlier page may be replaced, and nothing else."""
     paths = [Path(page).expanduser() for page in pages if page is not None]
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError("--html and --markdown name the same file. Give each its own.")
@@ -30,18 +34,16 @@ def check_pages(
             raise InputError(f"{path} is a folder or an input. Name a new file for the page.")
         if path.is_file() and not _is_stream(path):
             with path.open("rb") as file:
-                head = file.read(4096)
-            if b"\0" in head or path.suffix == ".data":
-                raise InputError(f"{path} holds binary data, which no page may replace. Name a new file for the page.")
-            if head and not force and PAGE_MARK.encode() not in head[:200]:
-                raise InputError(f"{path} exists and is not a page of prunecli's. Name another file, or add --force.")
+                head = file.read(200)
+            if head and not head.removeprefix(b"<!doctype html>\n").startswith(PAGE_MARK.encode()):
+                raise InputError(f"{path} exists and is not a page of prunecli's. Move it, or name another file.")
 
 
 def write_pages(reports: Sequence[Report], html: PathLike | None, markdown: PathLike | None) -> None:
     for page, render in ((html, html_view.render), (markdown, markdown_view.render)):
         if page is None:
             continue
-        path, text = Path(page).expanduser(), render(reports).encode()
+        path, text = Path(page).expanduser(), render(_without_paths(reports)).encode()
         if _is_stream(path):
             with path.open("ab") as file:
                 file.write(text)
@@ -49,6 +51,26 @@ def write_pages(reports: Sequence[Report], html: PathLike | None, markdown: Path
         with staging(path) as stage:
             (stage / "page").write_bytes(text)
             (stage / "page").replace(path)
+
+
+def _without_paths(reports: Sequence[Report]) -> list[Report]:
+    """A page is passed around, and its reader needs only as much of a path as tells the checkpoints apart."""
+    folders = [Path(report.input).parent for report in reports if report.input and Path(report.input).is_absolute()]
+    common = os.path.join(os.path.commonpath(folders), "") if folders else "/"  # noqa: PTH118
+    known = re.compile(rf"(?<![^\s'(]){re.escape(common)}" if common != "/" else "(?!)")
+
+    def short(text: str) -> str:
+        return _FOLDERS.sub("", known.sub("", text))
+
+    return [
+        replace(
+            report,
+            input=report.input and report.input.removeprefix(common),
+            error=report.error and short(report.error),
+            notes=tuple(map(short, report.notes)),
+        )
+        for report in reports
+    ]
 
 
 def _is_stream(path: Path) -> bool:

@@ -11,7 +11,7 @@ from prunecli.channels.groups import find_groups
 from prunecli.channels.labels import Axis
 from prunecli.channels.reindex import indices_for
 from prunecli.channels.rewrite import reindexed_copy
-from prunecli.channels.summary import describe_groups
+from prunecli.channels.summary import describe_groups, describe_proof
 from prunecli.channels.trace import trace
 from prunecli.checkpoint.destination import Destination, staging
 from prunecli.checkpoint.draft import Draft
@@ -23,7 +23,9 @@ from prunecli.checkpoint.tensor import Tensor
 from prunecli.errors import InputError
 from prunecli.jobs.preparing import Prepared
 from prunecli.models.binding import first_names
+from prunecli.models.copies import owned_tensors
 from prunecli.models.model import Model
+from prunecli.models.state import require_plain_weights
 from prunecli.pattern import Structured, parse_structured
 from prunecli.permutation.reordering import find_reordering
 from prunecli.recovery.calibration import Setting
@@ -33,7 +35,6 @@ from prunecli.reporting.report import Permutation
 from prunecli.sparsity import sweep
 from prunecli.sparsity.layer import Layer
 from prunecli.spec import SparsifySpec
-from prunecli.training.evaluation import placement, to_device
 
 
 def permuted(
@@ -48,35 +49,27 @@ def permuted(
     checkpoint, model, layers = prepared.checkpoint, prepared.model, prepared.layers
     assert model is not None
     plain = sweep.prune(layers, Draft({}), {}, None, quiet)
-    patterns, fixed = _constraints(model, layers, plain, is_cautious=not settings.permute)
-    if not patterns and settings.permute:
+    patterns, fixed = _constraints(model, layers, plain)
+    if not patterns:
         raise InputError(
             "--permute helps 1-D N:M patterns such as 2:4, and no layer gets one. Drop it, or change --pattern."
         )
-    if not patterns:
-        return prepared
-    if setting and not model.can_run:
-        args, kwargs = to_device(setting.samples.held[0].values, *placement(model.module))
-        model = replace(model, examples=kwargs or args)
-    try:
-        graph = find_groups(trace(model), model, only_reorders=True)
-    except InputError as error:
-        if settings.permute:
-            raise
-        return replace(prepared, notes=(f"No channels were permuted. {str(error).partition(chr(10))[0]}",))
+    require_plain_weights(model.module)
+    if model.samples and not model.can_run:
+        model = replace(model, examples=model.samples.kwargs or model.samples.args)
+    graph = find_groups(trace(model), model, only_reorders=True)
     amplitudes = input_amplitudes(model, setting.survey.runner, setting.samples) if setting else {}
     # The fit that follows moves the weights anyway, and wants the time.
     effort = "light" if setting and settings.effort == "default" else settings.effort
     found = find_reordering(model, graph, patterns, amplitudes, fixed, effort, settings.seed or 0, quiet)
 
     indices, new = indices_for(graph, found.choice), dict[Tensor, Tensor]()
-    notes: tuple[str, ...] = ()
     keep = _spooler(destination, resources) if model.on_disk else from_torch
     for copy in model.copies:
         new = reindexed_copy(model, graph, copy, indices, {}, {}, keep) | new
     names = {name for name, tensor in checkpoint.named_tensors() if tensor in new}
     if new:
-        checkpoint, notes = revised(checkpoint, Revision(new, is_trained=True), {})
+        checkpoint = revised(checkpoint, Revision(new, owned_tensors(model.copies), is_trained=True), {})
         copies = [
             copy.with_tensors({k: new[t] for k, t in copy.state_dict.tensors.items() if t in new})
             for copy in model.copies
@@ -85,29 +78,21 @@ def permuted(
     groups = describe_groups(model, graph, found.choice, found.left_alone, found.gains)
     retained = density.coverage([pair for pair in zip(layers, plain, strict=True) if pair[0].pattern]).retained
     report = Permutation(len(groups), len(found.choice), retained, round(found.seconds, 3))
-    return Prepared(checkpoint, model, layers, frozenset(names), groups=groups, permutation=report, notes=notes)
+    proof = describe_proof(model, graph, found.choice) if found.choice else None
+    return Prepared(checkpoint, model, layers, frozenset(names), groups=groups, permutation=report, proof=proof)
 
 
 def _constraints(
-    model: Model, layers: Sequence[Layer], outcomes: Sequence[sweep.Outcome], is_cautious: bool
+    model: Model, layers: Sequence[Layer], outcomes: Sequence[sweep.Outcome]
 ) -> tuple[Mapping[Axis, Structured], Mapping[Axis, str]]:
-    """The axes that get a 1-D N:M mask, and those that must keep their order.
-
-    Unless the user asked for it, nothing moves that was to be left alone, or whose zeros may be known by place.
-    """
+    """The axes that get a 1-D N:M mask, and those that must keep their order."""
     binding, patterns, fixed = model.copies[0], {}, dict[Axis, str]()
     names = {binding.name(key): key for key in first_names(model.module) if key in binding.keys}
     for layer, outcome in zip(layers, outcomes, strict=True):
         name, kind, pattern = names.get(layer.weight.name), layer.kind, layer.pattern
         if name is None:
             continue
-        is_sparse = outcome.tally is not None and outcome.tally.nonzero_before < 0.95 * layer.weight.values.numel
-        if is_cautious and (layer.is_excluded or layer.skipped == "not included" or is_sparse):
-            reason = (
-                f"a layer that is {'sparse already' if is_sparse else 'excluded'} has them; --permute overrides this"
-            )
-            fixed |= {Axis(name, dim): reason for dim in range(len(layer.weight.values.shape))}
-        elif isinstance(pattern, Structured) and not pattern.two_way and kind.axis is not None:
+        if isinstance(pattern, Structured) and not pattern.two_way and kind.axis is not None:
             patterns[Axis(name, kind.axis)] = pattern
         elif not pattern and kind.axis is not None:
             held = parse_structured(outcome.survey.pattern(layer.weight.values.numel) or "")

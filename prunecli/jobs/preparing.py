@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Tensor
-from prunecli.reporting.report import Calibration, GroupReport, Permutation
+from prunecli.reporting.report import Calibration, GroupReport, Permutation, Proof
 from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.sweep import Outcome
 
@@ -24,5 +24,6 @@ class Prepared:
     unrepaired: Sequence[Outcome] = ()  # of masking those dense values
     groups: tuple[GroupReport, ...] = ()
     permutation: Permutation | None = None
+    proof: Proof | None = None
     calibration: Calibration | None = None
     notes: tuple[str, ...] = ()

@@ -7,12 +7,15 @@ from dataclasses import replace
 from prunecli.checkpoint.destination import Destination
 from prunecli.checkpoint.draft import Draft
 from prunecli.checkpoint.tensor import Tensor
+from prunecli.errors import some_of
 from prunecli.jobs.calibrating import origin_of
+from prunecli.jobs.copies import repair_copies
 from prunecli.jobs.preparing import Prepared
-from prunecli.models.saving import shared_with_copies
+from prunecli.models.copies import owned_tensors
+from prunecli.models.model import Model
 from prunecli.pattern import Custom
-from prunecli.recovery.brief import brief_for
-from prunecli.recovery.calibration import Setting, calibrate, estimate
+from prunecli.recovery.brief import Brief, brief_for
+from prunecli.recovery.calibration import Setting
 from prunecli.sparsity import sweep
 from prunecli.sparsity.layer import Layer
 from prunecli.spec import SparsifySpec
@@ -32,21 +35,21 @@ def repaired(
     plain = sweep.prune(layers, Draft({}), {}, None, setting.quiet)
     pruned = [(layer.weight, outcome.survey) for layer, outcome in zip(layers, plain, strict=True) if outcome.tally]
     densities = {weight.name: survey.nonzero / weight.values.numel for weight, survey in pruned}
-    brief = brief_for(model, layers, densities, refits_all=False)
-    brief = replace(brief, importance=settings.importance or brief.importance, seed=settings.seed or 0)
-    if brief.importance == "wanda":
-        brief = replace(brief, biases=frozenset())
-    if dry_run:
-        return replace(prepared, calibration=estimate(model, brief, setting))
+
+    def brief_of(copy: Model) -> Brief:
+        brief = brief_for(copy, layers, densities, refits_all=False)
+        brief = replace(brief, importance=settings.importance or brief.importance, seed=settings.seed or 0)
+        return replace(brief, biases=frozenset()) if brief.importance == "wanda" else brief
 
     output = destination.path if destination and checkpoint.path else None
     origin = origin_of(checkpoint, settings.remask, [group.kept for group in prepared.groups])
-    changes, report = calibrate(model, brief, setting, output, origin, resources)
-    chosen = {state_dict.place for state_dict in checkpoint.state_dicts}
-    copies = [copy for copy in model.following_copies if copy.state_dict.place in chosen]
-    new, notes = shared_with_copies(model, changes, copies), prepared.notes
-    if copies and not model.folder:
-        notes += (f"{copies[0].label} now holds the repaired weights too. --key picks one copy to repair alone.",)
+    new, report, notes = repair_copies(checkpoint, model, brief_of, setting, output, origin, dry_run, resources)
+    owned = owned_tensors(model.copies)
+    if others := [weight.name for weight, _ in pruned if weight.values not in owned]:
+        notes += (f"Masked by magnitude alone, since the model does not run them: {some_of(others, 3)}.",)
+    notes = (*prepared.notes, *notes)
+    if dry_run:
+        return replace(prepared, calibration=report, notes=notes)
     masks = {weight.companion_name(role) for weight, _ in pruned if weight.values in new for role in weight.companions}
     replaced = {name: tensor for name, tensor in checkpoint.named_tensors() if tensor in new or name in masks}
     return replace(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.errors import InputError
+from prunecli.errors import InputError, some_of
 from prunecli.jobs.common import choose_source, find_spec
 from prunecli.jobs.latency import measure_latency
 from prunecli.jobs.modelling import borrowed_settings, model_of, open_counterpart, optional_model, with_model
@@ -41,7 +41,6 @@ def report(
     html: PathLike | None = None,
     markdown: PathLike | None = None,
     pictures: bool = False,
-    force: bool = False,
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
     key: str | None = None,
@@ -82,17 +81,19 @@ def report(
     is_timed = settings.latency or settings.max_latency is not None
     if (runtime or threads) and not is_timed:
         raise InputError("--runtime and --threads say how to time the model. Add --latency.")
-    check_pages([html, markdown], [source, baseline, flags.get("val")], config, no_config, force)
+    check_pages([html, markdown], [source, baseline, flags.get("val")], config, no_config)
 
     def measure(opened: Checkpoint, model: "Model | None", settings: ReportSpec) -> Report:
-        opened, macs = with_model(opened, model)
+        opened, macs, notes = with_model(opened, model)
         result, scores = describe(opened, settings, quiet), compare(model, data_settings, resources, quiet)
+        if opened.unread:
+            notes += (f"Not measured, since prunecli cannot read their weights: {some_of(opened.unread)}.",)
         return replace(
             result,
             spec=spec_name,
             totals=result.totals and replace(result.totals, macs=macs),
             metrics=scores.before if scores else None,
-            notes=(*result.notes, *(scores.evaluator.data.notes if scores else ())),
+            notes=(*result.notes, *notes, *(scores.evaluator.data.notes if scores else ())),
         )
 
     with ExitStack() as resources:
@@ -144,7 +145,7 @@ def describe(checkpoint: Checkpoint, settings: ReportSpec, quiet: bool) -> Repor
     pattern = require_structured(settings.check) if settings.check else None
     layers = plan(checkpoint, settings, pattern or Structured(2, 4), {})
     if pattern or (settings.max_density is not None and not any(layer.misfit for layer in layers)):
-        require_coverage(layers, checkpoint.source)
+        require_coverage(layers, checkpoint)
     recorded = {entry.pattern for entry in checkpoint.manifest.tensors.values()} if checkpoint.manifest else ()
     claimed = sorted({found.m for found in map(parse_structured, recorded) if found and 1 < found.m <= MAX_GROUP})
     sizes = (*USUAL_GROUPS, *claimed[:2], *([pattern.m] if pattern else []))
@@ -156,6 +157,10 @@ def describe(checkpoint: Checkpoint, settings: ReportSpec, quiet: bool) -> Repor
         checks.append(check_pattern(measured, pattern, totals.parameters))
     if settings.max_density is not None:
         checks.append(check_density(measured, settings.max_density, totals.parameters))
+    unseen = density.unmeasured(checkpoint, has_key=settings.key is not None) if not settings.include else ()
+    if unseen:
+        detail = f"; it cannot read {some_of(unseen, 3)}. Move that away, or choose what to check with --include"
+        checks = [replace(check, passed=False, detail=check.detail + detail) for check in checks]
     return Report(
         "report",
         checkpoint.source,

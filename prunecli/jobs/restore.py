@@ -17,7 +17,7 @@ from prunecli.jobs import output as outputs
 from prunecli.jobs.common import choose_source, find_spec, protect_inputs
 from prunecli.jobs.modelling import optional_model
 from prunecli.jobs.report import describe
-from prunecli.jobs.validation import Flags, compare, scorable, settings_from
+from prunecli.jobs.validation import Flags, compare, scorable, settings_from, with_scores
 from prunecli.progress import progress
 from prunecli.reporting.report import Report
 from prunecli.sparsity.removed import Edit, restoring_edits
@@ -56,7 +56,6 @@ def restore(
         before = describe(opened, ReportSpec(), quiet)
         model = optional_model(opened, source, model_settings, is_needed=data_settings.val is not None)
         comparison = compare(model, data_settings, resources, quiet)
-        notes: tuple[str, ...] = ()
         if dry_run:
             restored = _copy_with(opened, edits, settings.key, None, resources, quiet)
             targets: Mapping[str, Tensor] = dict(restored.named_tensors())
@@ -67,9 +66,8 @@ def restore(
             is_same_form = destination is not None and destination.form == "same"
             written = destination.path if destination else source
             restored = open_checkpoint(written, settings.key if is_same_form else None, resources)
-            notes, targets = result.draft.notes, result.draft.targets
-        metrics, scoring_notes = comparison.after_writing(targets) if comparison else (None, ())
-        return replace(
+            targets = result.draft.targets
+        report = replace(
             describe(restored, ReportSpec(), quiet),
             command="restore",
             input=opened.source,
@@ -77,10 +75,9 @@ def restore(
             spec=spec_name,
             dry_run=dry_run,
             before=before.totals,
-            metrics=metrics,
-            metrics_before=comparison.before if comparison else None,
-            notes=(*notes, *scoring_notes),
         )
+        scores = comparison.after_writing(targets) if comparison else None
+        return outputs.with_left_out(with_scores(report, comparison, scores), opened, destination)
 
 
 def _unmasked(checkpoint: Checkpoint) -> Manifest:
@@ -113,7 +110,7 @@ def _copy_with(
     draft = start_draft(checkpoint, path, "same", _unmasked(checkpoint), resources)
     _write(checkpoint, edits, draft, quiet)
     draft.finish(_unmasked(checkpoint))
-    return replace(open_checkpoint(path, key, resources), source=checkpoint.source)
+    return replace(open_checkpoint(path, key, resources), source=checkpoint.source, left_out=checkpoint.left_out)
 
 
 def _write(checkpoint: Checkpoint, edits: Mapping[str, Edit], draft: Draft, quiet: bool) -> None:

@@ -1,5 +1,6 @@
 """`slim`: remove channels, and write the smaller model."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,13 +17,15 @@ from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError, some_of
 from prunecli.jobs import output as outputs
-from prunecli.jobs.calibrating import prepare, require_calibration
-from prunecli.jobs.common import choose_source, find_spec, protect_inputs, recovery_advice
+from prunecli.jobs.advice import recovery_advice
+from prunecli.jobs.calibrating import prepare, require_calibration, timed, with_samples
+from prunecli.jobs.common import choose_source, find_spec, protect_inputs
 from prunecli.jobs.cutting import choose_cut, repair_cut
-from prunecli.jobs.modelling import model_of
+from prunecli.jobs.modelling import model_of, uncounted_notes, untouched_notes, without_strays
 from prunecli.jobs.report import describe
-from prunecli.jobs.validation import Flags, compare, settings_from
+from prunecli.jobs.validation import Flags, compare, settings_from, with_scores
 from prunecli.models.model import Model
+from prunecli.models.state import require_plain_weights
 from prunecli.pattern import parse_structured
 from prunecli.reporting.pictures import baseline_figures
 from prunecli.reporting.report import Report
@@ -89,56 +92,60 @@ def slim(
             destination = choose_destination(opened, settings.output, "slim", force or dry_run)
         protect_inputs(destination, data_settings.val, data_settings.calibration, spec_name)
         model = model_of(opened, source, model_settings)
+        require_plain_weights(model.module)
         setting = prepare(model, model_settings, data_settings, settings, resources, quiet)
         comparison = compare(model, data_settings, resources, quiet)
+        model, start = with_samples(model, setting, comparison), time.perf_counter()
         graph = find_groups(trace(model), model)
         cut, ranking, by_setting, ranked_by = choose_cut(opened, model, graph, settings, setting, quiet)
-        repaired, calibrated = repair_cut(opened, model, graph, cut, settings, setting, destination, dry_run, resources)
+        repair = repair_cut(opened, model, graph, cut, settings, setting, destination, dry_run, resources)
+        calibrated = timed(repair.calibration, setting, start)
 
         dense = describe(opened, ReportSpec(), quiet)
         before = dense.totals
         is_global = settings.cfg is None and settings.scope != "layer" and not by_setting
         report = summary.describe_cut(model, graph, cut, ranking, is_global)
-        macs_after = summary.macs_after(graph, cut)
+        uncounted = uncounted_notes(graph.trace.uncounted)
+        macs_before, macs_after = (None, None) if uncounted else (graph.trace.macs, summary.macs_after(graph, cut))
         changes = config_changes(model, graph, cut, by_setting)
         notes = summary.notes_on(
             graph, cut, ranking, settings.keep, was_default=ranked_by == ranking != settings.importance
         )
         assert before is not None
-        origin = baseline_figures(opened, replace(dense, totals=replace(before, macs=graph.trace.macs)))
+        origin = baseline_figures(opened, replace(dense, totals=replace(before, macs=macs_before)))
         origin["threshold"] = report.threshold if ranked_by == "bn" else None
-        result = rewrite(opened, model, graph, cut, changes, repaired)
+        kept = without_strays(opened, model, rivals_too=True) if cut.choice else opened
+        result = rewrite(kept, model, graph, cut, changes, repair.tensors)
         after = describe(result.checkpoint, ReportSpec(), quiet)
         assert after.totals
-        size = before.bytes - opened.tensor_bytes + result.checkpoint.tensor_bytes
-        notes = (*result.notes, *notes, *_pattern_notes(dense, result))
+        is_converted = destination and destination.form != "same"
+        size = result.checkpoint.tensor_bytes if is_converted else result.checkpoint.size
+        notes = (*result.notes, *repair.notes, *notes, *uncounted, *_pattern_notes(dense, result))
+        notes += () if is_converted else untouched_notes(kept, model)
         if destination and not dry_run:
             manifest = _manifest(opened, model, result, settings, origin)
-            size, written_notes = outputs.write(result.checkpoint, destination, manifest, resources, quiet)
-            notes = (*written_notes, *_loading_notes(opened, bool(changes) or not cut.choice), *notes)
-        metrics, scoring_notes = (
-            comparison.after(result.values) if comparison and not (dry_run and setting) else (None, ())
-        )
+            size = outputs.write(result.checkpoint, destination, manifest, resources, quiet)
+            notes = (*_loading_notes(opened, bool(changes) or not cut.choice), *notes)
+        scores = comparison.after(result.values) if comparison and not (dry_run and setting) else None
         if opened.path is None and not dry_run:
             result.apply()
 
-    advice = recovery_advice(opened, destination, model.record, calibrated) if cut.choice else "No channel was removed."
-    return replace(
+    advice = recovery_advice(opened, destination, model.record, model_settings, settings.key, bool(setting))
+    report = replace(
         report,
         input=opened.source,
         output=str(destination.path) if destination else None,
         spec=spec_name,
         dry_run=dry_run,
-        before=replace(before, macs=graph.trace.macs),
+        before=replace(before, macs=macs_before),
         totals=replace(after.totals, macs=macs_after, bytes=size),
         tensors=after.tensors,
         cfg=result.cfg or report.cfg,
         importance=ranked_by,
         calibration=calibrated,
-        metrics=metrics,
-        metrics_before=comparison.before if comparison else None,
-        notes=(*notes, *scoring_notes, advice),
+        notes=(*notes, advice if cut.choice else "No channel was removed."),
     )
+    return outputs.with_left_out(with_scores(report, comparison, scores), result.checkpoint, destination)
 
 
 def _manifest(
@@ -147,9 +154,9 @@ def _manifest(
     earlier = checkpoint.manifest or Manifest()
     shared = ("keep", "macs", "params", "scope", "round_to", "seed", "include", "exclude", "layers")
     return Manifest(
-        {name: entry for name, entry in earlier.tensors.items() if name not in result.shapes},
+        earlier.tensors,
         spec={**earlier.spec, "slim": {name: getattr(settings, name) for name in shared if getattr(settings, name)}},
-        model=model.record,
+        model={key: value for key, value in earlier.model.items() if key == "classes"} | dict(model.record),
         slimmed={**earlier.slimmed, **result.shapes},
         groups={**earlier.groups, **result.groups},
         origin=origin,

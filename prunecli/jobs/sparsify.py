@@ -1,5 +1,6 @@
 """`sparsify`: mask a checkpoint's weights."""
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,13 +11,15 @@ from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
 from prunecli.jobs import masking
-from prunecli.jobs.calibrating import prepare, require_calibration
-from prunecli.jobs.common import choose_source, find_spec, protect_inputs, recovery_advice
+from prunecli.jobs.advice import recovery_advice
+from prunecli.jobs.calibrating import prepare, require_calibration, timed, with_samples
+from prunecli.jobs.common import choose_source, find_spec, protect_inputs
 from prunecli.jobs.modelling import optional_model, with_model
+from prunecli.jobs.output import with_left_out
 from prunecli.jobs.preparing import Prepared
 from prunecli.jobs.restore import restored_copy
-from prunecli.jobs.validation import Flags, compare, scorable, settings_from
-from prunecli.pattern import MaskFunction, Pattern, Unstructured, parse_pattern
+from prunecli.jobs.validation import Flags, compare, scorable, settings_from, with_scores
+from prunecli.pattern import MaskFunction, Pattern, Structured, Unstructured, parse_pattern
 from prunecli.reporting import density as densities
 from prunecli.reporting.report import Report
 from prunecli.sparsity.plan import plan, require_coverage
@@ -86,17 +89,19 @@ def sparsify(
         data_settings = scorable(opened, data_settings, flags)
         if settings.remask:
             opened = restored_copy(opened, settings.key, None if dry_run else destination, resources, quiet)
-        streams = data_settings.calibration is not None or bool(settings.permute)
+        streams = data_settings.calibration is not None or settings.permute
         model = optional_model(opened, source, model_settings, streams or data_settings.val is not None, streams)
-        opened, macs = with_model(opened, model)
+        opened, macs, notes = with_model(opened, model)
         prepared = Prepared(opened, model, plan(opened, settings, default_pattern, patterns))
-        require_coverage(prepared.layers, opened.source)
+        require_coverage(prepared.layers, opened)
 
         setting = prepare(model, model_settings, data_settings, settings, resources, quiet)
         comparison = compare(model, data_settings, resources, quiet)
-        scratch = None if dry_run else destination
-        if _permutes(settings, setting is not None and setting.samples.count > 1):
+        scratch, start = None if dry_run else destination, time.perf_counter()
+        if model and settings.permute:
             from prunecli.jobs.permuting import permuted
+
+            prepared = replace(prepared, model=with_samples(model, setting, comparison))
 
             prepared = permuted(prepared, setting, settings, scratch, resources, quiet)
             prepared = replace(prepared, layers=plan(prepared.checkpoint, settings, default_pattern, patterns))
@@ -105,34 +110,38 @@ def sparsify(
 
             prepared = repaired(prepared, setting, settings, scratch, dry_run, resources)
 
+        calibrated = timed(prepared.calibration, setting, start)
         size_before, is_scored = opened.size, not (dry_run and setting)  # a dry run repairs nothing
+        size = prepared.checkpoint.size if not destination or destination.form == "same" else opened.tensor_bytes
         if dry_run:
             masked = masking.rehearse(prepared, settings, bool(comparison and is_scored), quiet)
         else:
             masked = masking.write(prepared, settings, source, destination, resources, quiet)
-        metrics, scoring_notes = comparison.after_writing(masked.targets) if comparison and is_scored else (None, ())
+        scores = comparison.after_writing(masked.targets) if comparison and is_scored else None
 
     measured = list(zip(prepared.layers, masked.outcomes, strict=True))
     changed = any(tally and tally.nonzero < tally.nonzero_before for *_, tally in masked.outcomes)
-    advice = recovery_advice(opened, destination, masked.manifest.model, prepared.calibration)
-    notes = (*densities.unread_notes(opened), *prepared.notes, *masked.notes, *scoring_notes)
-    return Report(
+    notes = (*densities.unread_notes(opened), *notes, *prepared.notes, *masked.notes)
+    if changed and _could_permute(prepared, settings):
+        notes += ("--permute usually keeps more accuracy, if nothing outside the model depends on its channel order.",)
+    advice = recovery_advice(opened, destination, masked.manifest.model, model_settings, settings.key, bool(setting))
+    report = Report(
         "sparsify",
         opened.source,
         str(destination.path) if destination else None,
         spec_name,
         dry_run,
-        totals=replace(densities.totals(measured, masked.size or size_before), macs=macs),
+        totals=replace(densities.totals(measured, masked.size or size), macs=macs),
         before=replace(densities.totals(measured, size_before, before=True), macs=macs),
         coverage=densities.coverage([pair for pair in measured if pair[0].pattern]),
         tensors=densities.tensor_reports(measured, masked.manifest),
         groups=prepared.groups,
         permutation=prepared.permutation,
-        calibration=prepared.calibration,
-        metrics=metrics,
-        metrics_before=comparison.before if comparison else None,
+        proof=prepared.proof,
+        calibration=calibrated,
         notes=(*notes, advice if changed else "The weights already held the pattern; none changed."),
     )
+    return with_left_out(with_scores(report, comparison, scores), prepared.checkpoint, destination)
 
 
 def _patterns(settings: SparsifySpec) -> tuple[Pattern, dict[str, Pattern]]:
@@ -150,10 +159,10 @@ def _patterns(settings: SparsifySpec) -> tuple[Pattern, dict[str, Pattern]]:
     return default, patterns
 
 
-def _permutes(settings: SparsifySpec, calibrates: bool) -> bool:
-    """By default, wherever the calibration is free to choose both masks and weights, and has the time."""
-    is_free = calibrates and settings.importance in (None, "reconstruction") and settings.effort != "fast"
-    return is_free if settings.permute is None else settings.permute
+def _could_permute(prepared: Prepared, settings: SparsifySpec) -> bool:
+    patterns = (layer.pattern for layer in prepared.layers)
+    has_stripes = any(isinstance(pattern, Structured) and not pattern.two_way for pattern in patterns)
+    return has_stripes and prepared.calibration is not None and not settings.permute
 
 
 def _destination(checkpoint: Checkpoint, settings: SparsifySpec, force: bool) -> Destination | None:

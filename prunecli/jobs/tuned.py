@@ -9,9 +9,12 @@ from prunecli.checkpoint.revision import revised
 from prunecli.checkpoint.table import Checkpoint, Revision
 from prunecli.errors import PruneError, some_of
 from prunecli.jobs import output as outputs
+from prunecli.jobs.modelling import untouched_notes, without_strays
 from prunecli.jobs.report import describe
+from prunecli.models.copies import owned_tensors
 from prunecli.models.model import Model
 from prunecli.models.saving import replacements
+from prunecli.models.state import changed_extra
 from prunecli.reporting.checks import gain
 from prunecli.reporting.report import Report, Training
 from prunecli.spec import ReportSpec
@@ -36,6 +39,7 @@ def describe_run(run: Run, outcome: Outcome | None, seconds: float) -> Training:
         (standing.best_step or standing.step) if standing else None,
         round(seconds, 3),
         str(run.log_path) if run.log_path and outcome else None,
+        tuple(run.masked),
     )
 
 
@@ -50,8 +54,11 @@ def finish(
 ) -> Report:
     if not run.is_sharded:
         set_weights(model.module, outcome.weights)
+    checkpoint = without_strays(checkpoint, model, rivals_too=False)
     model = replace(model, copies=[model.copies[0], *model.following_copies])
-    tuned, notes = revised(checkpoint, Revision(replacements(model, outcome.weights), is_trained=True), {})
+    extra = {old: new for copy in model.copies for old, new in changed_extra(copy, outcome.weights).items()}
+    revision = Revision(replacements(model, outcome.weights), owned_tensors(model.copies), is_trained=True, extra=extra)
+    tuned = revised(checkpoint, revision, {})
     after = describe(tuned, ReportSpec(), run.quiet)
     binding = model.copies[0]
     limits = {binding.name(key): count for key, count in run.masked.items() if key in binding.keys}
@@ -59,15 +66,15 @@ def finish(
         raise PruneError(f"Pruned weights came back in {some_of(grown)}, so nothing was written. Check the model.")
 
     earlier = checkpoint.manifest or Manifest()
-    manifest = replace(earlier, model={**earlier.model, **model.record}, removed_kept=False)
+    classes = {"classes": list(run.data.classes)} if run.data.classes else {}
+    manifest = replace(earlier, model={**earlier.model, **model.record, **classes}, removed_kept=False)
     if outcome.diverged and destination:  # under another name, so that nothing takes it for a finished run
         path = tagged(destination.path, "last-good", is_folder=destination.form == "same" and bool(model.folder))
         check_replaceable(path, checkpoint, force=True)
         destination = replace(destination, path=path, force=True)
     totals = after.totals
     if destination and totals:
-        size, written_notes = outputs.write(tuned, destination, manifest, resources, run.quiet)
-        totals, notes = replace(totals, bytes=size), (*written_notes, *notes)
+        totals = replace(totals, bytes=outputs.write(tuned, destination, manifest, resources, run.quiet))
     if run.state_path:
         run.state_path.unlink(missing_ok=True)
     if outcome.diverged:
@@ -77,13 +84,14 @@ def finish(
         )
 
     metrics = outcome.standing.best_metrics or None
-    notes += (*run.data.notes, *(run.evaluator.data.notes if run.evaluator else ()))
-    if len(model.copies) > 1 and not model.folder:
-        notes += (f"{model.other_copies} now holds the trained weights too.",)
+    notes = (*run.data.notes, *(run.evaluator.data.notes if run.evaluator else ()))
+    if averages := [copy.label for copy in model.copies[1:] if not (model.folder and copy in model.twins)]:
+        notes += (f"{some_of(averages)} now holds the trained weights too.",)
+    notes += untouched_notes(tuned, model) if destination and destination.form == "same" else ()
     if metrics and report.metrics_before and gain(metrics, report.metrics_before) < 0 and not run.recipe.bn_l1:
         notes += ("The model scores worse than before training. Try a lower --lr, more data, or --teacher.",)
     scales = [outcome.weights[name] for name in bn_scales(model.module) if name in outcome.weights]
-    return replace(
+    report = replace(
         report,
         totals=totals,
         tensors=after.tensors,
@@ -91,3 +99,4 @@ def finish(
         scales=describe_scales(scales, run.recipe.bn_l1) if scales else None,
         notes=notes,
     )
+    return outputs.with_left_out(report, tuned, destination)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Tensor
-from prunecli.errors import PruneError, message_of
+from prunecli.errors import PruneError, message_of, raise_if_exhausted
 from prunecli.jobs.modelling import ModelFlags, model_settings
+from prunecli.reporting.report import Check, Report
 from prunecli.spec import DataSpec, ModelSpec, PathLike, Spec, override
 from prunecli.usercode import load_code
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from prunecli.models.model import Model
     from prunecli.training.evaluation import Evaluator
 
-Scores = tuple[Mapping[str, float] | None, tuple[str, ...]]  # with notes
+Scores = Mapping[str, float] | Check  # or why there are none
 
 
 class Flags(ModelFlags, total=False):
@@ -29,6 +30,8 @@ class Flags(ModelFlags, total=False):
     seq_len: int | None
     batch_size: int | None
     metric: str | Callable[..., Any] | None
+    divide_by: float | None
+    trust_data: bool | None
 
 
 def settings_from(spec: Spec, flags: Flags) -> tuple[ModelSpec, DataSpec]:
@@ -48,10 +51,12 @@ def make_evaluator(
     from prunecli.data.reference import open_data
     from prunecli.data.source import own_randomness
     from prunecli.training.evaluation import Evaluator
+    from prunecli.training.familiarity import require_familiar
 
     metric = load_code(settings.metric) if isinstance(settings.metric, str) else settings.metric
     with own_randomness():
         data = open_data(settings.val, model, settings, resources)
+    require_familiar(model, data, settings, must_be_typical=False)
     return Evaluator(data, settings.batch_size, settings.task, metric or fallback, quiet)
 
 
@@ -79,12 +84,21 @@ class Comparison:
         )
 
     def _scores(self, change: AbstractContextManager[Any]) -> Scores:
-        """A failure now must not cost the finished work."""
+        """A failure now must not cost the finished work, nor pass for a score."""
         try:
             with change:
-                return self.evaluator(self.model.module), tuple(self.evaluator.data.notes)
+                return self.evaluator(self.model.module)
         except PruneError as error:
-            return None, (f"The result could not be evaluated. {message_of(error)}",)
+            raise_if_exhausted(error)
+            return Check("val", False, f"The result could not be evaluated. {message_of(error)}")
+
+
+def with_scores(report: Report, comparison: Comparison | None, scores: Scores | None) -> Report:
+    if comparison is None:
+        return report
+    notes = tuple(dict.fromkeys((*comparison.evaluator.data.notes, *report.notes)))
+    report = replace(report, metrics_before=comparison.before, notes=notes)
+    return replace(report, checks=(scores,)) if isinstance(scores, Check) else replace(report, metrics=scores)
 
 
 def compare(model: "Model | None", settings: DataSpec, resources: ExitStack, quiet: bool) -> Comparison | None:

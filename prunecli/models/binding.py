@@ -1,14 +1,14 @@
 """Matching a module's tensors to a checkpoint's, whatever prefixes training added to the keys."""
 
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
-from prunecli.checkpoint.live import describe_module, to_torch
+from prunecli.checkpoint.extra_state import is_extra
+from prunecli.checkpoint.live import describe_module, extra_states
 from prunecli.checkpoint.table import Checkpoint, ModuleInfo, StateDict
 from prunecli.checkpoint.tensor import Shape, Tensor
 from prunecli.errors import InputError
@@ -18,7 +18,6 @@ from prunecli.sparsity.kinds import dotless_twins
 from prunecli.sparsity.weights import find_weights
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))((module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.)+")
-_COPY = re.compile(r"(?<![a-z])(ema|swa|avg|averaged?|shadow)(?![a-z])", re.IGNORECASE)
 _LISTED = 5
 
 
@@ -32,6 +31,14 @@ class Binding:
     followers: Mapping[str, Sequence[str]]  # the module's key to masks and the like, of the same shape
     problems: Sequence[str] = ()  # why it is not a whole copy
     pieces: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the same as `keys`, for a tensor saved in parts
+
+    extra: Mapping[str, str] = field(default_factory=dict)  # the same, for `_extra_state`
+
+    def tensors(self) -> Iterator[Tensor]:
+        """All that it stands for in the checkpoint."""
+        saved = self.state_dict
+        keys = [key for own in (*self.pieces.values(), *self.followers.values()) for key in own]
+        yield from (saved.tensors[key] for key in (*self.keys.values(), *keys))
 
     def saved_keys(self, key: str) -> Sequence[str]:
         return [self.keys[key]] if key in self.keys else self.pieces.get(key, ())
@@ -52,17 +59,14 @@ class Binding:
         prefix = saved.removesuffix(key).rstrip(".") if saved.endswith(key) else ""
         return ".".join(filter(None, [self.state_dict.place, prefix])) or "the state dict"
 
-    @property
-    def is_average(self) -> bool:
-        return _COPY.search(self.label) is not None
-
     def shape(self, key: str) -> Shape:
         return self.state_dict.tensors[self.keys[key]].shape
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and saved buffers themselves; a tied one appears under each of its names."""
-    return {key: value for key, value in module.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+    state = module.state_dict(keep_vars=True)
+    return {key: value for key, value in state.items() if torch.is_tensor(value) and not is_extra(key)}
 
 
 def first_names(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -74,42 +78,35 @@ def first_names(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def bind(module: nn.Module, checkpoint: Checkpoint, by_order: bool = False) -> list[Binding]:
-    """Every copy of the module's weights. The first is whole, and among those that --key chose."""
+    """Everything in the checkpoint that has the module's keys. The first is whole, and among those that --key chose."""
     _materialise(module, checkpoint)
     tensors = tensors_of(module)
     if not tensors:
         raise InputError(f"{type(module).__name__} has no weights. Check the model.")
     is_folder = checkpoint.folder is not None
-    bindings = []
+    bindings: list[Binding] = []
     for state_dict in (*checkpoint.state_dicts, *checkpoint.unchosen):
         if checkpoint.path and (is_folder or state_dict.config) and huggingface.is_hugging_face(module):
-            bindings.append(_bind_converted(module, tensors, state_dict))
+            converted = _bind_converted(module, tensors, state_dict)
+            # A training script's own file may have the weights under a prefix.
+            bindings += [converted] if converted.keys or not bindings else _bind_by_name(tensors, state_dict, ())
             continue
-        found = list(_bind_by_name(tensors, state_dict))
+        found = list(_bind_by_name(tensors, state_dict, extra_states(module)))
         if by_order and all(binding.problems for binding in found):
             found = [*_bind_by_order(tensors, state_dict), *found]
         bindings += found
     chosen = [binding for binding in bindings if binding.state_dict in checkpoint.state_dicts]
-    best = min(chosen, key=lambda binding: (len(binding.problems), len(resized(tensors, binding))))
+    slimmed = checkpoint.manifest.slimmed if checkpoint.manifest else {}
+
+    def misfit(binding: Binding) -> tuple[int, bool, int]:
+        unexplained = [key for key in resized(tensors, binding) if binding.name(key) not in slimmed]
+        # In a folder, the first set of weights is the one that its library loads.
+        return len(binding.problems), binding.state_dict.path != checkpoint.state_dicts[0].path, len(unexplained)
+
+    best = min(chosen, key=misfit)
     if best.problems:
         raise mismatch(checkpoint.source, [*best.problems, *shape_problems(tensors, best)])
-    # A partial copy, such as an EMA of the parameters only, counts if it is most of the model.
-    copies = [
-        other
-        for other in bindings
-        if other is not best
-        and 3 * len(other.keys) >= len(best.keys)
-        and all(key in best.keys and other.shape(key) == best.shape(key) for key in other.keys)
-        and (is_folder or other.is_average or best.is_average or _is_near(other, best))
-    ]
-    return [best, *copies]
-
-
-def _is_near(other: Binding, best: Binding) -> bool:
-    """Another network of the same class, such as a GAN's second generator, is no copy: its weights are unrelated."""
-    key = max(other.keys, key=lambda key: (0 < (n := math.prod(other.shape(key))) < 1 << 22, n))
-    first, second = (to_torch(b.state_dict.tensors[b.keys[key]]).float().flatten() for b in (other, best))
-    return bool(torch.cosine_similarity(first, second, dim=0) > 0.5)
+    return [best, *(other for other in bindings if other is not best and other.keys)]
 
 
 def _materialise(module: nn.Module, checkpoint: Checkpoint) -> None:
@@ -163,11 +160,16 @@ def _bare(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
-def _bind_by_name(tensors: Mapping[str, torch.Tensor], state_dict: StateDict) -> Iterator[Binding]:
+def _bind_by_name(
+    tensors: Mapping[str, torch.Tensor], state_dict: StateDict, states: Iterable[str]
+) -> Iterator[Binding]:
+    """`states` are the module's keys of extra state."""
     own = {_bare(key): key for key in tensors}
     twins = dotless_twins({key: tensor.shape for key, tensor in state_dict.tensors.items()})
     aliases = {**state_dict.aliases, **{key: f"model_ema.{twin[6:]}" for key, twin in twins.items()}}
     saved = {_bare(aliases.get(key, key)): key for key in state_dict.tensors if key not in state_dict.cached}
+    saved_states = {_bare(key): key for key in (*state_dict.tensors, *state_dict.extra) if is_extra(key)}
+    saved = {bare: key for bare, key in saved.items() if bare not in saved_states}
     # The longest key is the least likely to end another by chance.
     anchor = max(own, key=lambda key: (key.endswith("weight"), len(key)))
     anchors = (anchor, f"{anchor}_orig")
@@ -179,9 +181,11 @@ def _bind_by_name(tensors: Mapping[str, torch.Tensor], state_dict: StateDict) ->
         }
         keys = {own[key]: saved_key for key, saved_key in under.items() if key in own}
         extra = {saved_key: key for key, saved_key in under.items() if key not in own}
-        yield _complete(
+        binding = _complete(
             tensors, state_dict, keys, {key: own.get(bare.removesuffix("_orig")) for key, bare in extra.items()}
         )
+        names = {key: prefix + _bare(key) for key in states}
+        yield replace(binding, extra={key: saved_states[name] for key, name in names.items() if name in saved_states})
 
 
 def _complete(

@@ -1,18 +1,25 @@
 """Telling a slimmed checkpoint from one of another model."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from types import CodeType
+from typing import Any
 
 import torch
 from torch import nn
 
 from prunecli.checkpoint.manifest import Manifest
+from prunecli.errors import InputError
 from prunecli.models.binding import Binding, mismatch, resized, shape_problems, tensors_of
 
 Loss = tuple[int, int]  # a size in the model, and in the checkpoint
 
 
-def check_fit(module: nn.Module, binding: Binding, manifest: Manifest, source: str) -> None:
-    """A checkpoint may be narrower than the model where slimming can have made it so."""
+def check_fit(module: nn.Module, binding: Binding, manifest: Manifest, source: str) -> set[int]:
+    """A checkpoint may be narrower than the model where slimming can have made it so.
+
+    Returns the model's widths that shrink without the manifest saying so.
+    """
     tensors = tensors_of(module)
     keys = resized(tensors, binding)
     is_narrower = all(
@@ -23,6 +30,49 @@ def check_fit(module: nn.Module, binding: Binding, manifest: Manifest, source: s
     is_recorded = all(binding.name(key) in manifest.slimmed for key in keys)
     if not is_narrower or not (is_recorded or _could_be_slimmed(module, tensors, binding)):
         raise mismatch(source, shape_problems(tensors, binding))
+    sizes = (zip(tensors[key].shape, binding.shape(key), strict=True) for key in keys)
+    return set() if is_recorded else {own for pairs in sizes for own, saved in pairs if own != saved}
+
+
+def check_constants(module: nn.Module, widths: set[int], source: str) -> None:
+    """A slimmed model keeps its `self.d ** 0.5`, and one that was built narrower does not. The shapes cannot tell."""
+    read = {name for kind in set(map(type, module.modules())) for name in _names_read(kind)} if widths else set()
+    for path, layer in module.named_modules() if widths else ():
+        numbers = dict(_numbers(layer))
+        parts = {1, *(value for value in numbers.values() if type(value) is int and value > 0)}
+        sizes = {width // count for width in widths for count in parts if width % count == 0 and width > count}
+        for name, value in numbers.items():
+            is_derived = any(math.isclose(value, size**power) for size in sizes for power in (0.5, -0.5))
+            is_derived |= value in widths or any(math.isclose(value, 1 / width) for width in widths)
+            if is_derived and name.rpartition(".")[2] in read:
+                raise InputError(
+                    f"{source} is narrower than the model, whose forward uses {f'{path}.{name}'.lstrip('.')} = "
+                    f"{value:g}. Give the sizes that it was built with in --model-arg, or add --slimmed if it was "
+                    "slimmed from this model."
+                )
+
+
+def _numbers(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Its attributes, and those of a config that it holds."""
+    for name, value in vars(layer).items():
+        inner = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        named = [(name, value), *((f"{name}.{key}", item) for key, item in inner.items())]
+        yield from ((key, item) for key, item in named if type(item) in (int, float))
+
+
+def _names_read(kind: type) -> set[str]:
+    """The names in the code of `forward` and of the methods that it names. torch's own layers are resized."""
+    names: set[str] = set()
+    pending: list[Any] = ["forward"]
+    while pending:
+        if isinstance(item := pending.pop(), CodeType):
+            pending += [*item.co_names, *(part for part in item.co_consts if isinstance(part, CodeType | str))]
+        elif item not in names:
+            names.add(item)
+            for method in (vars(base).get(item) for base in kind.__mro__ if not base.__module__.startswith("torch.")):
+                method = getattr(method, "fget", None) or getattr(method, "__wrapped__", method)
+                pending += filter(None, [getattr(method, "__code__", None)])
+    return names
 
 
 def _could_be_slimmed(module: nn.Module, tensors: Mapping[str, torch.Tensor], binding: Binding) -> bool:

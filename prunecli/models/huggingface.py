@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from prunecli.checkpoint import hub
+from prunecli.checkpoint.folder import PREFERRED
 from prunecli.checkpoint.live import to_torch
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError, some_of
@@ -30,7 +32,11 @@ _WIDTH_KEYS = (
 
 
 def is_hugging_face(module: nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+    return is_model_class(type(module))
+
+
+def is_model_class(kind: Any) -> bool:
+    return isinstance(kind, type) and any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
 
 
 def is_causal(module: nn.Module) -> bool:
@@ -47,22 +53,47 @@ def load_tokenizer(source: str | Path | None) -> Any:
     if not source or not has_files:
         raise InputError("Text needs a tokenizer, and the model has none. Set data.tokenizer in the spec.")
     transformers = require_package("transformers", "text")
-    with blame(f"Loading the tokenizer of {source}"), _quiet(transformers):
+    with blame(f"Loading the tokenizer of {source}"), quietly():
         return transformers.AutoTokenizer.from_pretrained(str(source).removeprefix("hf://"), trust_remote_code=False)
 
 
-def from_checkpoint(checkpoint: Checkpoint, dtype: torch.dtype, arguments: Mapping[str, Any]) -> nn.Module:
-    """Tensors whose shapes differ from the config's are left for the caller to load."""
+def load_image_processor(source: str | Path) -> Any:
     transformers = require_package("transformers", "text")
-    folder, config = checkpoint.path, checkpoint.state_dicts[0].config
+    with blame(f"Loading the image processor of {source}"), quietly():
+        name = str(source).removeprefix(hub.SCHEME)
+        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+
+def has_own_class(config: Mapping[str, Any]) -> bool:
+    """Whether the config names a model class that transformers does not have, or has in another version."""
+    auto_map, names = config.get("auto_map"), config.get("architectures")
+    is_mapped = isinstance(auto_map, dict) and any(str(key).startswith("AutoModel") for key in auto_map)
+    return is_mapped or bool(names and _named_class(require_package("transformers", "text"), config) is None)
+
+
+def from_checkpoint(
+    checkpoint: Checkpoint, dtype: torch.dtype, arguments: Mapping[str, Any], given: Any = None
+) -> nn.Module:
+    """`given` is the user's own class. Tensors whose shapes differ from the config's are left for the caller."""
+    transformers = require_package("transformers", "text")
+    state_dict = checkpoint.state_dicts[0]
+    folder, config = state_dict.folder or checkpoint.path, state_dict.config
     if config.get("quantization_config") or _names_hub_code(config):
         raise InputError(f"{folder} is quantized or asks for code from the Hub. Use the plain model.")
-    with blame(f"Loading {folder} with transformers"), _quiet(transformers):
-        loader, source = _named_class(transformers, config) or transformers.AutoModel, folder
-        if checkpoint.is_packed or not checkpoint.folder:  # which transformers cannot read itself
-            settings = _settings(transformers, {**config, **arguments})
-            weights = {key: to_torch(tensor) for key, tensor in checkpoint.state_dicts[0].tensors.items()}
-            loader, source = _named_class(transformers, config) or transformers.MODEL_MAPPING[type(settings)], None
+    if given is None and has_own_class(config):
+        raise InputError(
+            f"{checkpoint.source} names a model class of its own, and prunecli runs no code from a checkpoint unasked. "
+            "Give it as --model FILE.py:CLASS, or choose a built-in one as --model transformers:CLASS."
+        )
+    preferred = next((folder / name for name in PREFERRED if folder and (folder / name).exists()), None)
+    with blame(f"Loading {folder} with transformers"), quietly():
+        named = given or _named_class(transformers, config)
+        loader, source = named or transformers.AutoModel, folder
+        if preferred is None or state_dict.path != preferred:  # transformers cannot read it, or would read another
+            values = {**config, **arguments}
+            settings = given.config_class.from_dict(values) if given else _settings(transformers, values)
+            weights = {key: to_torch(tensor) for key, tensor in state_dict.tensors.items()}
+            loader, source = named or transformers.MODEL_MAPPING[type(settings)], None
             arguments = {"config": settings, "state_dict": weights}
         module, loading = loader.from_pretrained(
             source,
@@ -86,12 +117,14 @@ def without_weights(config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module 
     named = _named_class(transformers, config)
     if named is None or not _is_causal_class(named) or config.get("quantization_config") or _names_hub_code(config):
         return None
+    if has_own_class(config):
+        return None
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     # Building all of it on the meta device would lose the buffers that it computes and never saves.
-    with blame("Building the model with transformers"), _quiet(transformers):
+    with blame("Building the model with transformers"), quietly():
         settings = _settings(transformers, config)
         with nn.modules.module.register_module_parameter_registration_hook(to_meta), _NoMatrices():
             module: nn.Module = named._from_config(settings, dtype=dtype)
@@ -128,9 +161,9 @@ def _names_hub_code(value: Any, key: str = "") -> bool:
 
 
 @contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Its load report would call a slimmed layer a mismatch."""
-    log = transformers.utils.logging
+    log = require_package("transformers", "text").utils.logging
     level, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity(logging.ERROR)
     log.disable_progress_bar()

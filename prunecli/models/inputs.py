@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,13 +19,14 @@ _TOKENS = 128
 class Inputs:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    method: str | None = None  # to call instead of the module itself
 
     @property
     def values(self) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
         return self.args, self.kwargs
 
     def run(self, module: nn.Module) -> Any:
-        return module(*self.args, **self.kwargs)
+        return (attrgetter(self.method)(module) if self.method else module)(*self.args, **self.kwargs)
 
     def with_batch(self, batch: int) -> "Inputs":
         """Its samples over again, or only the first few."""
@@ -37,7 +39,8 @@ class Inputs:
 
     def copy_to(self, device: torch.device) -> "Inputs":
         """Fresh tensors, since a model may change its input in place."""
-        return Inputs(*map_tensors(self.values, lambda tensor: tensor.detach().to(device, copy=True)))
+        args, kwargs = map_tensors(self.values, lambda tensor: tensor.detach().to(device, copy=True))
+        return replace(self, args=args, kwargs=kwargs)
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:

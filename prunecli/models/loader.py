@@ -1,6 +1,7 @@
 """A checkpoint and the model settings to a module that holds the checkpoint's weights."""
 
 import copy
+import inspect
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -15,14 +16,18 @@ from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Shape, Tensor
 from prunecli.errors import InputError
+from prunecli.globs import Named, matching_any
 from prunecli.models import huggingface
 from prunecli.models.binding import bind, first_names, tensors_of
 from prunecli.models.blocks import own_matrices
-from prunecli.models.fit import check_fit, restore_groups
-from prunecli.models.inputs import default_shape
+from prunecli.models.copies import Bystander, find_bystanders, find_copies
+from prunecli.models.fit import check_constants, check_fit, restore_groups
+from prunecli.models.inputs import Inputs, as_inputs, default_shape
 from prunecli.models.model import Model, saved_values, stand_in
 from prunecli.models.reference import build, find_factory, is_registered, plain_arguments, takes
-from prunecli.models.resize import assign
+from prunecli.models.resize import assign, refresh
+from prunecli.models.state import let_layers_resize, load_the_rest
+from prunecli.sparsity.adapters import require_base_model
 from prunecli.spec import ModelSpec
 from prunecli.spec_values import shapes_of
 from prunecli.usercode import blame, importable, load_code
@@ -48,6 +53,9 @@ def open_model(
     on_disk: Mapping[str, Sequence[str]] = {}
     if isinstance(reference, nn.Module):
         module = reference
+    elif reference is not None and "model_type" in config and huggingface.is_model_class(find_factory(reference)):
+        module = huggingface.from_checkpoint(checkpoint, _stored_dtype(checkpoint), arguments, find_factory(reference))
+        holds_weights = True
     elif reference is not None:
         factory = find_factory(reference)
         if takes(factory, "cfg") and "cfg" not in arguments and (saved := checkpoint.cfg):
@@ -63,17 +71,26 @@ def open_model(
         else:
             module, holds_weights = huggingface.from_checkpoint(checkpoint, dtype, arguments), True
     else:
+        require_base_model(checkpoint)
         module = _unpickle(checkpoint, settings.trust_pickle)
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be rebuilt. Name the Python class with --model.")
 
-    copies = bind(module, checkpoint, by_order=reference == "cfg")
+    best, *others = bind(module, checkpoint, by_order=reference == "cfg")
+    copies = [best, *find_copies(best, others)]
+    rivals = [other for other in others if other not in copies and len(other.keys) == len(best.keys)]
     if live is None:
-        check_fit(module, copies[0], manifest, checkpoint.source)
         absent = {key for keys in on_disk.values() for key in keys}
-        assign(module, saved_values(module, copies[0], holds_weights, absent))
+        let_layers_resize(module, best)
+        lost_widths = check_fit(module, best, manifest, checkpoint.source)
+        with blame(f"Loading {checkpoint.source} into the model"):
+            assign(module, saved_values(module, best, holds_weights, absent))
+        check_constants(module, set() if settings.slimmed else lost_widths, checkpoint.source)
         restore_groups(module, manifest)
-        mark_pruned(module, {key for key in copies[0].keys if copies[0].name(key) in manifest.tensors})
+        if reference is not None and not holds_weights:
+            load_the_rest(module, best, checkpoint.source, settings.trust_pickle)
+        names = {key: [best.state_dict.prefix + own for own in best.saved_keys(key)] for key in tensors_of(module)}
+        mark_pruned(module, {key for key, own in names.items() if not manifest.tensors.keys().isdisjoint(own)})
         with blame("Moving the model to --device or --dtype"):
             _move(
                 module.eval(), absent, pick_device(settings.device), settings.dtype and getattr(torch, settings.dtype)
@@ -85,8 +102,37 @@ def open_model(
     is_given = settings.input_shape is not None or bool(shapes and shapes != default)
     shapes = shapes or default
     record = _record(name, arguments, shapes)
-    examples = _examples(settings.example_inputs)
-    return Model(module, copies, shapes, examples, record, name, is_given, checkpoint.folder, on_disk)
+    examples, further = _examples(settings.example_inputs, module)
+    return Model(
+        module,
+        copies,
+        shapes,
+        examples,
+        record,
+        name,
+        is_given,
+        best.state_dict.folder,
+        on_disk,
+        rivals,
+        _related(find_bystanders(checkpoint, copies, rivals), settings.unrelated),
+        further,
+        classes=_recorded_classes(checkpoint),
+        was_slimmed=bool(manifest.slimmed) or settings.slimmed,
+    )
+
+
+def _related(networks: Sequence[Sequence[Bystander]], unrelated: Sequence[str]) -> list[list[Bystander]]:
+    everything = [bystander for network in networks for bystander in network]
+    names = [Named((bystander.name,), ()) for bystander in everything]
+    exempt = {everything[index] for index in matching_any(unrelated if names else (), names, "model.unrelated")}
+    return [[bystander for bystander in network if bystander not in exempt] for network in networks]
+
+
+def _recorded_classes(checkpoint: Checkpoint) -> Sequence[str]:
+    recorded = checkpoint.manifest.model.get("classes") if checkpoint.manifest else None
+    saved = next((file.classes for file in checkpoint.files), None)
+    names = recorded or saved or checkpoint.state_dicts[0].config.get("label_names")
+    return names if isinstance(names, list | tuple) and all(type(name) is str for name in names) else ()
 
 
 def _is_all_saved(module: nn.Module, checkpoint: Checkpoint) -> bool:
@@ -104,6 +150,8 @@ def _move(module: nn.Module, absent: Collection[str], device: Any, dtype: Any) -
     module.to(device=device, dtype=dtype)
     for tensor, shape in shapes.items():
         tensor.data = stand_in(shape, tensor)
+    if device or dtype:
+        refresh(module)
 
 
 def fresh_model(settings: ModelSpec) -> tuple[Checkpoint, Model]:
@@ -180,14 +228,14 @@ def _chain_arguments(given: Mapping[str, Any], shapes: Sequence[Shape], saved: M
 
 
 def _stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    names = {tensor.dtype.name for _, tensor in checkpoint.named_tensors() if tensor.dtype.layout}
+    names = {tensor.dtype.name for tensor in checkpoint.state_dicts[0].tensors.values() if tensor.dtype.layout}
     dtype: torch.dtype = getattr(torch, names.pop()) if len(names) == 1 else torch.float32
     return dtype
 
 
 def _unpickle(checkpoint: Checkpoint, trusted: bool) -> nn.Module:
-    place = next((state_dict.place for state_dict in checkpoint.state_dicts if state_dict.modules), None)
-    if place is None or checkpoint.path is None:
+    pickled = next((state_dict for state_dict in checkpoint.state_dicts if state_dict.modules), None)
+    if pickled is None or checkpoint.path is None:
         raise InputError(
             f"{checkpoint.source} does not say which model it is. "
             "Add --model timm:NAME, torchvision:NAME, cfg or file.py:Class."
@@ -197,8 +245,10 @@ def _unpickle(checkpoint: Checkpoint, trusted: bool) -> nn.Module:
             f"{checkpoint.source} is a pickled module, and opening it runs its code. "
             "Name its class with --model, or add --trust-pickle if you trust the file."
         )
+    path = pickled.path or checkpoint.path
+    place = pickled.place.removeprefix(path.relative_to(checkpoint.path).as_posix()).lstrip(".")
     try:
-        with importable(Path.cwd()), checkpoint.path.open("rb") as file:
+        with importable(Path.cwd()), path.open("rb") as file:
             found = torch.load(file, map_location="cpu", weights_only=False)
     except (ImportError, AttributeError) as error:
         where = "Run in the folder that holds it, or name it with --model"
@@ -212,8 +262,20 @@ def _unpickle(checkpoint: Checkpoint, trusted: bool) -> nn.Module:
     return found
 
 
-def _examples(given: Any) -> Any:
-    if isinstance(given, str) or callable(given):
-        with blame("Making the example inputs"):
-            return (load_code(given) if isinstance(given, str) else given)()
-    return given
+def _examples(given: Any, module: nn.Module) -> tuple[Any, list[Inputs]]:
+    """The first example, and the further ones that a generator yields. Those may start with a method's name."""
+    with blame("Making the example inputs"):
+        made = (
+            (load_code(given) if isinstance(given, str) else given)()
+            if isinstance(given, str) or callable(given)
+            else given
+        )
+        first, *rest = made if inspect.isgenerator(made) else [made]
+
+    def as_call(example: Any) -> Inputs:
+        name = example[0] if isinstance(example, tuple) and example and isinstance(example[0], str) else ""
+        if not callable(getattr(module, name.partition(".")[0], None)):
+            return as_inputs(example)
+        return replace(as_inputs(example[1] if len(example) == 2 else example[1:]), method=name)
+
+    return first, list(map(as_call, rest))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from prunecli.checkpoint.tensor import Shape
 from prunecli.errors import InputError, some_of
 from prunecli.models import huggingface
 from prunecli.models.binding import Binding, tensors_of
+from prunecli.models.copies import Bystander, is_average, is_twin
 from prunecli.models.inputs import Inputs, as_inputs, random_inputs
 
 
@@ -29,15 +31,27 @@ class Model:
     folder: Path | None = None  # with its tokenizer or image settings
     on_disk: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by block, weights that are only stand-ins
 
+    rivals: Sequence[Binding] = ()  # other networks of its class in the checkpoint
+    bystanders: Sequence[Sequence[Bystander]] = ()  # the checkpoint's other tensors, by network
+    further_examples: Sequence[Inputs] = ()  # the user's, for other paths and methods
+    samples: Inputs | None = None  # a few from the user's data
+    classes: Sequence[str] = ()  # in output order, as the checkpoint records them
+    was_slimmed: bool = False
+
     @property
     def absent(self) -> set[str]:
         return {key for keys in self.on_disk.values() for key in keys}
 
+    @cached_property
+    def twins(self) -> list[Binding]:
+        """The copies that equal the first, as a folder's `.bin` equals its safetensors."""
+        return [copy for copy in self.copies[1:] if is_twin(copy, self.copies[0])]
+
     @property
     def following_copies(self) -> list[Binding]:
-        """Those that get new weights too: a loader that prefers the EMA must not find the old ones, but a
-        teacher or a snapshot stays as it is."""
-        return [copy for copy in self.copies[1:] if copy.is_average or self.folder]
+        """Those that get the trained weights too: a loader that prefers the EMA or the other file format must not
+        find the old ones, but a teacher or a snapshot stays as it is."""
+        return [copy for copy in self.copies[1:] if is_average(copy) or (self.folder and copy in self.twins)]
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -45,8 +59,8 @@ class Model:
 
     @property
     def labels(self) -> dict[str, int]:
-        """The class names that a Hugging Face model knows."""
-        names = getattr(getattr(self.module, "config", None), "id2label", None) or {}
+        """The class names that the checkpoint or a Hugging Face model knows."""
+        names = dict(enumerate(self.classes)) or getattr(getattr(self.module, "config", None), "id2label", None) or {}
         return {name: int(label) for label, name in names.items()}
 
     @property
@@ -71,6 +85,9 @@ class Model:
             raise InputError("The model's input is unknown. Add --input-shape with the batch, such as 1,3,224,224.")
         shapes = [(batch or shape[0], *shape[1:]) for shape in self.shapes]
         return random_inputs(self.module, shapes, seed).copy_to(self.device)
+
+    def all_inputs(self, batch: int | None = None) -> list[Inputs]:
+        return [self.inputs(batch), *(inputs.copy_to(self.device) for inputs in self.further_examples)]
 
 
 def saved_values(

@@ -4,6 +4,7 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
@@ -72,8 +73,10 @@ def takes(factory: Factory, parameter: str) -> bool:
 
 
 def build(factory: Factory, arguments: Mapping[str, Any], label: str, initialise: bool = False) -> nn.Module:
-    """Unless `initialise` is set, the weights are left unwritten: a checkpoint is about to replace them."""
-    with blame(f"Building {label}"), warnings.catch_warnings(), _Initialisation(initialise):
+    """A library's weights are left unwritten unless `initialise` is set, since a checkpoint is about to replace them.
+    The user's own constructor may derive other values from its weights."""
+    skipping = _Initialisation() if is_registered(label) and not initialise else nullcontext()
+    with blame(f"Building {label}"), warnings.catch_warnings(), skipping:
         warnings.simplefilter("ignore", FutureWarning)
         module = factory(**arguments)
     if not isinstance(module, nn.Module):
@@ -84,15 +87,11 @@ def build(factory: Factory, arguments: Mapping[str, Any], label: str, initialise
 class _Initialisation(TorchFunctionMode):
     """Skips in-place fills of weight matrices. The meta device would lose unsaved buffers and ties."""
 
-    def __init__(self, enabled: bool) -> None:
-        super().__init__()
-        self.enabled = enabled
-
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         target = args[0] if args else kwargs.get("tensor")
         name = getattr(func, "__name__", "")
         is_fill = name.endswith(("uniform_", "normal_")) or name in ("erfinv_", "mul_", "add_", "clamp_")
-        if is_fill and not self.enabled and isinstance(target, nn.Parameter) and target.ndim > 1:
+        if is_fill and isinstance(target, nn.Parameter) and target.ndim > 1:
             return target
         return func(*args, **kwargs)

@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
+
+from prunecli.models.huggingface import is_hugging_face
 
 Attributes = Mapping[str, Mapping[str, Any]]
 
@@ -21,7 +25,25 @@ def assign(module: nn.Module, values: Mapping[torch.Tensor, torch.Tensor]) -> At
         if main is not None and main in reshaped:
             changes[path] = {name: v for name, v in _sizes(layer, main.shape).items() if vars(layer)[name] != v}
             vars(layer).update(changes[path])
+    if any(isinstance(tensor, nn.Parameter) for tensor in values):
+        refresh(module)
     return changes
+
+
+@torch.no_grad()
+def refresh(module: nn.Module) -> None:
+    """Bring up to date what the module derives from its weights."""
+    loads_itself = False
+    for layer in module.modules():
+        # These hooks run only when their layer is called, which MultiheadAttention never does to `out_proj`.
+        for hook in layer._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod | WeightNorm):
+                hook(layer, None)
+        methods = (type(layer).load_state_dict, type(layer)._load_from_state_dict)
+        hooks = layer._load_state_dict_post_hooks.values()
+        loads_itself |= any(not getattr(f, "__module__", "").startswith("torch") for f in (*methods, *hooks))
+    if loads_itself and not is_hugging_face(module):  # `from_pretrained` runs none of that
+        module.load_state_dict(module.state_dict())
 
 
 @contextmanager
@@ -46,6 +68,8 @@ def assigned(module: nn.Module, values: Mapping[torch.Tensor, torch.Tensor]) -> 
         for current, saved in (*attributes, *containers):
             current.clear()
             current.update(saved) if isinstance(current, dict) else current.extend(saved)
+        if any(isinstance(tensor, nn.Parameter) for tensor in values):
+            refresh(module)
 
 
 def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:

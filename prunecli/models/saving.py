@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from prunecli.checkpoint.extra_state import is_extra
 from prunecli.checkpoint.live import from_torch, to_torch
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.models import huggingface
@@ -17,9 +18,13 @@ def as_stored(
     """By the checkpoint's keys and in its types. Experts are stacked in memory only."""
     copy = copy or model.copies[0]
     values = {copy.keys[key]: value for key, value in weights.items() if key in copy.keys}
+    saved = copy.state_dict.tensors
+    values |= {name: weights[key] for key, name in copy.extra.items() if name in saved and key in weights}
     for key in copy.pieces.keys() & weights.keys():
         values |= zip(copy.pieces[key], huggingface.as_on_disk(model.module, {key: weights[key]}).values(), strict=True)
-    return {key: as_type(value.detach(), copy.state_dict.tensors[key]) for key, value in values.items()}
+    # FSDP holds a scalar as a vector of one.
+    values = {key: value if saved[key].shape or is_extra(key) else value.reshape(()) for key, value in values.items()}
+    return {key: as_type(value.detach(), saved[key]) for key, value in values.items()}
 
 
 def as_type(value: torch.Tensor, saved: Tensor) -> torch.Tensor:
@@ -39,7 +44,7 @@ def replacements(model: Model, weights: Mapping[str, torch.Tensor]) -> dict[Tens
 
 
 def shared_with_copies(model: Model, changes: Mapping[str, Tensor], copies: list[Binding]) -> dict[Tensor, Tensor]:
-    """`changes` go by the first copy's keys. The others become equal to it, tensor for tensor."""
+    """`changes` go by the first copy's keys. `copies` were equal to it, and stay so."""
     first = model.copies[0]
     saved = first.state_dict.tensors
     result = {saved[key]: tensor for key, tensor in changes.items()}
@@ -51,7 +56,7 @@ def shared_with_copies(model: Model, changes: Mapping[str, Tensor], copies: list
         for name in (*copy.keys, *copy.pieces):
             for own_key, key in zip(copy.saved_keys(name), first.saved_keys(name), strict=False):
                 own, new = copy.state_dict.tensors[own_key], result.get(saved[key], saved[key])
-                if own not in result and own != saved[key]:
+                if own not in result and own != saved[key] != new:
                     is_alike = own.dtype is new.dtype and key in changes
                     result[own] = new if is_alike else from_torch(as_type(to_torch(new), own))
     return result

@@ -33,4 +33,7 @@ def varied_text(windows: torch.Tensor, generator: np.random.Generator) -> torch.
     tokens = np.concatenate([phrases[index] for index in generator.permutation(len(phrases))])
     is_swapped = generator.random(len(tokens)) < _SWAPPED
     tokens[is_swapped] = tokens.max() * generator.random(is_swapped.sum()) ** 2
-    return torch.from_numpy(tokens).view(windows.shape)
+    varied = torch.from_numpy(tokens).view(windows.shape)
+    if len(windows) > 1 and (windows[:, 0] == windows[0, 0]).all():  # a BOS token stays first
+        varied[:, 0] = windows[:, 0]
+    return varied

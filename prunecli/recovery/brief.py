@@ -38,6 +38,7 @@ class Brief:
     seed: int = 0
     indices: Indices = field(default_factory=dict)  # of the channels that stay
     output_indices: OutputIndices = field(default_factory=dict)
+    given: Mapping[str, torch.Tensor] = field(default_factory=dict)  # what another calibration has settled
 
     @property
     def trainable(self) -> frozenset[str]:
@@ -59,7 +60,8 @@ class Brief:
         draft = memory_draft({key: tensors[key] for key in keys})
         sweep.prune(layers, draft, {}, self.seed if self.importance == "random" else None, quiet=True)
         masked = {name: to_torch(tensor) for name, tensor in draft.targets.items()}
-        return masked | {name: reindex(dense[name], own) for name, own in self.indices.items() if name in dense}
+        cut = {name: reindex(dense[name], own) for name, own in self.indices.items() if name in dense}
+        return masked | cut | {name: value for name, value in self.given.items() if name in dense}
 
 
 def brief_for(model: Model, layers: Sequence[Layer], densities: Mapping[str, float], refits_all: bool) -> Brief:

@@ -2,27 +2,27 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from prunecli.checkpoint.live import from_torch
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.data.source import own_randomness, seed_everything
+from prunecli.models.devices import require_room
 from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
 from prunecli.progress import progress
+from prunecli.recovery.agreement import Prediction, compare_outputs
 from prunecli.recovery.brief import Brief
-from prunecli.recovery.descent import floats_in
 from prunecli.recovery.distilling import distil
 from prunecli.recovery.effort import Effort
 from prunecli.recovery.engine import Pass
 from prunecli.recovery.journal import Journal, journal_folder, open_journal
-from prunecli.recovery.samples import Samples, real_tokens
+from prunecli.recovery.samples import Samples
 from prunecli.recovery.survey import Survey
 from prunecli.recovery.twins import Twins, make_twins
 from prunecli.recovery.workload import Workload, estimate_seconds, plan_work
@@ -40,6 +40,9 @@ class Setting:
     survey: Survey
     effort: Effort
     quiet: bool
+    seconds: float  # that reading and surveying the samples took
+    notes: tuple[str, ...]
+    prediction: Prediction
 
 
 @contextmanager
@@ -67,17 +70,18 @@ def calibrate(
     """
     start, samples, survey = time.perf_counter(), setting.samples, setting.survey
     workload = plan_work(model, brief, samples, survey, setting.effort)
+    require_room(survey.runner.device, workload.memory)
     folder = resources.enter_context(journal_folder(output)) if output else None
     journal = open_journal(folder, _identity(brief, setting, origin) if folder else "", resources)
     resumed = sum(entry["block"] is not None for entry in journal.entries)
     with computing(model), progress("Calibrating", workload.total, setting.quiet) as advance:
         twins = make_twins(model, survey.runner, brief.first_cut, brief.changeable)
         outputs = Pass(twins, brief, samples, survey, setting.effort, workload, journal, advance).run()
-        agreement, error = _compare(outputs, samples)
+        agreement, error = compare_outputs(outputs, samples, setting.prediction)
         if workload.distilling_steps:
             _distil(twins, brief, setting, workload, journal, advance)
             outputs = (tuple(survey.runner(m, inputs) for m in (twins.dense, twins.pruned)) for inputs in samples.held)
-            agreement, error = _compare(outputs, samples)
+            agreement, error = compare_outputs(outputs, samples, setting.prediction)
     layers = [Fit(model.name_on_disk(name), *errors) for e in journal.entries for name, errors in e["layers"].items()]
     blocks = [Fit(entry["block"] or "(the model)", *entry["errors"]) for entry in journal.entries if entry["errors"]]
     return journal.tensors, replace(
@@ -106,27 +110,10 @@ def _distil(
     deep = [
         block for block in setting.survey.elements if sum(n.block == block for n in setting.survey.layers.values()) > 1
     ]
-    hints, work = [block for block in deep[-1:] if block], workload.distilling_step_work
-    errors = distil(twins, brief, setting.samples, hints, workload.distilling_steps, lambda: advance(work))
+    hints = [block for block in deep[-1:] if block]
+    steps, work = workload.distilling_steps, workload.distilling_step_work
+    errors = distil(twins, brief, setting.samples, setting.prediction, hints, steps, lambda: advance(work))
     twins.store(sorted(brief.trainable), journal, {"block": None, "errors": errors, "layers": {}, "distilled": True})
-
-
-def _compare(outputs: Iterable[tuple[Any, ...]], samples: Samples) -> tuple[float | None, float | None]:
-    """On the held-out samples: the percentage of top scores that agree, and the main output's relative error."""
-    matches, count, squares = 0, 0, torch.zeros(2)
-    for (dense, pruned), inputs in zip(outputs, samples.held, strict=True):
-        wanted, actual = (next(iter(floats_in(output)), torch.empty(0)).float().cpu() for output in (dense, pruned))
-        if wanted.shape != actual.shape:
-            continue
-        real = real_tokens(inputs, wanted.device)
-        if real is not None and real.shape == wanted.shape[:-1]:
-            wanted, actual = wanted[real], actual[real]
-        squares += torch.stack([(actual - wanted).square().nansum(), wanted.square().nansum()])
-        axis = 1 if wanted.ndim > 3 else -1
-        if wanted.ndim > 1 and wanted.shape[axis] > 1:
-            is_same = actual.argmax(axis) == wanted.argmax(axis)
-            matches, count = matches + int(is_same.sum()), count + is_same.numel()
-    return 100 * matches / count if count else None, float((squares[0] / squares[1]).sqrt()) if squares[1] else None
 
 
 def _identity(brief: Brief, setting: Setting, origin: object) -> str:
@@ -134,6 +121,6 @@ def _identity(brief: Brief, setting: Setting, origin: object) -> str:
     described = (origin, brief.goals, sorted(brief.changeable), brief.importance, brief.seed, setting.effort)
     digest = hashlib.blake2b(repr((*described, survey.runner, survey.layers, bool(samples.view))).encode())
     batches = [inputs.values for inputs in (*samples.fit, *samples.held)]
-    for tensor in tensors_in((batches, brief.indices, survey.outputs)):
+    for tensor in tensors_in((batches, brief.indices, brief.given, survey.outputs)):
         digest.update(from_torch(tensor).read().data)
     return digest.hexdigest()

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from prunecli.models.huggingface import is_causal
 from prunecli.models.inputs import Inputs
+from prunecli.recovery.agreement import Prediction
 from prunecli.recovery.brief import Brief
 from prunecli.recovery.descent import descend, floats_in, squared_error
 from prunecli.recovery.energy import Energy
@@ -25,7 +26,13 @@ _LANGUAGE_RATE, _RATE = 0.0015, 0.0003  # a batch of text has a target for every
 
 
 def distil(
-    twins: Twins, brief: Brief, samples: Samples, hints: Sequence[str], steps: int, advance: Callable[[], None]
+    twins: Twins,
+    brief: Brief,
+    samples: Samples,
+    prediction: Prediction,
+    hints: Sequence[str],
+    steps: int,
+    advance: Callable[[], None],
 ) -> Errors:
     """The outputs of the blocks named in `hints` count beside the model's: they say far more of each sample."""
     tensors = {name: tensor for name, tensor in twins.pruned_tensors.items() if name in brief.trainable}
@@ -51,7 +58,7 @@ def distil(
         ]
         final, wanted = floats_in(actual[0]), floats_in(targets[0])
         errors += [] if is_language else [squared_error(final, wanted, real)]
-        if is_language or (len(wanted) == 1 and wanted[0].ndim == 2):  # scores of classes, as a rule
+        if is_language or (prediction == "class" and len(wanted) == 1 and wanted[0].ndim == 2):
             errors.append(_divergence(final[0], wanted[0], real if is_language else None))
         return sum((error for error in errors if error.isfinite()), torch.zeros(()))
 

@@ -1,6 +1,5 @@
 """The finished blocks of a calibration. On disk they free the memory, and let an interrupted run go on."""
 
-import fcntl
 import json
 import shutil
 from collections.abc import Iterator, Mapping
@@ -13,8 +12,10 @@ import torch
 from safetensors.torch import save_file
 
 from prunecli.checkpoint import safetensors_file
+from prunecli.checkpoint.destination import claimed
 from prunecli.checkpoint.formats import open_file
 from prunecli.checkpoint.live import from_torch
+from prunecli.checkpoint.media import HELD_OPEN
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.errors import InputError
 
@@ -43,9 +44,8 @@ class Journal:
 
     def read_next(self) -> bool:
         assert self.folder is not None
-        records, metadata = safetensors_file.read_header(
-            open_file(self.folder / str(len(self.entries)), self.resources)
-        )
+        file = open_file(self.folder / str(len(self.entries)), self.resources, len(self.entries) < HELD_OPEN)
+        records, metadata = safetensors_file.read_header(file)
         if metadata.get("identity") != self.identity:
             return False
         self.tensors.update(safetensors_file.tensors_of(records))
@@ -65,16 +65,8 @@ def open_journal(folder: Path | None, identity: str, resources: ExitStack) -> Jo
 def journal_folder(output: Path) -> Iterator[Path]:
     """Hidden beside the output. It outlasts any run that finishes a block but not the output."""
     folder = output.absolute().parent / f".{output.absolute().name}.calibrating"
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"Another run is writing {output}. Wait for it, or choose another output with -o."
-            ) from None
-        except OSError:
-            pass  # some network file systems have no locks
+    with claimed(output):
+        folder.mkdir(exist_ok=True)
         is_wanted = True
         try:
             yield folder

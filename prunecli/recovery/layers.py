@@ -20,6 +20,7 @@ FEWEST_ROWS, HELD_ROWS = 16_384, 1024
 _FEWEST_FOR_MOMENTS = 16
 _NEARLY_EXACT, _CLEAR_GAIN = 0.15, 0.8
 _MOSTLY_LOST = 0.7
+_STRAY_ZEROS = 0.01  # a dense layer has the odd exact zero, which is no mask
 
 
 class Errors(NamedTuple):
@@ -127,9 +128,11 @@ def _projection(task: Task, start: torch.Tensor, first_cut: torch.Tensor) -> sol
     is_searched = task.importance in ("reconstruction", "wanda")
     if is_searched and isinstance(pattern, Structured) and not pattern.two_way:
         choose = partial(solvers.keep_pattern, pattern)
+    elif task.importance == "wanda" and isinstance(pattern, Unstructured):
+        choose = partial(solvers.keep_largest_of_rows, pattern.density)
     elif is_searched and isinstance(pattern, Unstructured):
         choose = partial(solvers.keep_largest, round(pattern.density * start.numel()))
-    elif pattern or has_zeros:
+    elif pattern or start.count_nonzero() < (1 - _STRAY_ZEROS) * start.numel():
         mask = first_cut != 0
         return lambda scores: mask
     else:
@@ -159,7 +162,7 @@ def correct_norm(pruned: Sequence[Norm], dense: Sequence[Norm], kept: torch.Tens
 
 def _moments(norms: Sequence[Norm]) -> tuple[torch.Tensor, torch.Tensor]:
     centre, count = norms[0].mean.float(), 0
-    sums = torch.zeros(2, len(centre), dtype=torch.float64)
+    sums = torch.zeros(2, len(centre), dtype=torch.float64)  # on the CPU: not every device has float64
     for norm in norms:
         rows = norm.x.movedim(1, -1).reshape(-1, len(centre))
         rows = rows[:: max(len(rows) * len(norms) // 65_536, 1) | 1] - centre

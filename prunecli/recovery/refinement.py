@@ -1,7 +1,6 @@
 """Gradient steps on one block, from the pruned model's inputs towards the dense model's outputs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, islice
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from prunecli.errors import trying
 from prunecli.models.inputs import Inputs, map_tensors, tensors_in
 from prunecli.recovery.descent import descend, floats_in, squared_error
 from prunecli.recovery.energy import Energy
@@ -61,7 +61,7 @@ def refine(
         return fmean(float(block.error(example)) for example in held)
 
     again = inf
-    with suppress(Exception), watching(block.twins.pruned, energy := Energy(block.tensors)):
+    with trying(), watching(block.twins.pruned, energy := Energy(block.tensors)):
         again = held_error()
     if not abs(again - before) < 0.05 * before:  # it needs its surroundings, or is exact already
         return None

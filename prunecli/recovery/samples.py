@@ -41,11 +41,13 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
         samples = _from_loader(data, count or _SAMPLES * effort.samples)
         return replace(samples, plenty=_plenty(samples.count, _SAMPLES, effort))
     fetch = data.fetch
-    first = next(tensors_in(_inputs(fetch(np.zeros(1, np.int64), None)).values), torch.empty(0))
+    first = next(tensors_in(inputs_of(fetch(np.zeros(1, np.int64), None)).values), torch.empty(0))
     window = first.numel() if data.is_windows else 0
     usual = max(_TOKENS // window, 8) if window else _SAMPLES
     count = min(count or usual * effort.samples, data.count)
     chosen = np.arange(count) * data.count // count
+    if data.prefetch:
+        data.prefetch(chosen)
     is_held = np.arange(count) % _HELD_OUT_EVERY == min(count, _HELD_OUT_EVERY) - 1
     size = batch_size or (max(_BATCH_TOKENS // window, 1) if window else max(data.batch_size // 4, 1))
     # A single sample has to serve as both.
@@ -54,7 +56,7 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
     def batches(indices: Any, size: int, view: int | None = None) -> Iterator[Inputs]:
         shuffled = np.random.default_rng([seed, view or 0]).permutation(indices)
         for part in np.array_split(shuffled, ceil(len(indices) / size)):
-            yield _inputs(fetch(part, view and derive_seed(seed, view)))
+            yield inputs_of(fetch(part, view and derive_seed(seed, view)))
 
     # Gradient steps want many small batches, and closed forms run faster on large ones.
     fit_size = size if effort.passes or batch_size or not window else 4 * size
@@ -81,7 +83,7 @@ def _from_loader(data: Data, count: int) -> Samples:
     batches, sizes = [], [0]
     with blame(f"Reading from {data.name}"):
         for batch in islice(data.loader or (), count):
-            batches.append(_inputs(batch))
+            batches.append(inputs_of(batch))
             sizes.append(sample_count(batch))
             if sum(sizes) >= count:
                 sizes[-1] -= sum(sizes) - count
@@ -104,6 +106,10 @@ def _rows(inputs: Inputs, size: int, rows: slice) -> Inputs:
     return Inputs(tuple(map(some, inputs.args)), {key: some(value) for key, value in inputs.kwargs.items()})
 
 
+def first_samples(inputs: Inputs, count: int) -> Inputs:
+    return _rows(inputs, sample_count(inputs.args[0] if inputs.args else inputs.kwargs), slice(count))
+
+
 def real_tokens(inputs: Inputs, device: torch.device) -> torch.Tensor | None:
     """Which tokens of a batch are not padding, if it says."""
     mask = inputs.kwargs.get("attention_mask")
@@ -114,5 +120,5 @@ def size_of(inputs: Inputs) -> int:
     return len(next(tensors_in(inputs.values)))
 
 
-def _inputs(batch: Any) -> Inputs:
+def inputs_of(batch: Any) -> Inputs:
     return as_inputs(split(batch)[0])

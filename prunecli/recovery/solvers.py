@@ -166,6 +166,12 @@ def keep_pattern(pattern: Structured, scores: torch.Tensor) -> torch.Tensor:
     )
 
 
+def keep_largest_of_rows(density: float, scores: torch.Tensor) -> torch.Tensor:
+    """Wanda compares the weights of one output with each other."""
+    count = round(density * scores.shape[-1])
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, scores.topk(count).indices, True)
+
+
 def keep_largest(count: int, scores: torch.Tensor) -> torch.Tensor:
     """At most `count`: scores that tie at the threshold all go."""
     dropped = scores.numel() - count

@@ -3,13 +3,12 @@
 import inspect
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from prunecli.errors import InputError
+from prunecli.errors import InputError, trying
 from prunecli.models.binding import first_names
 from prunecli.models.blocks import find_blocks
 from prunecli.models.huggingface import is_hugging_face
@@ -84,7 +83,7 @@ def affordable(samples: Samples, survey: Survey) -> int:
 def take_survey(model: Model, samples: Samples, settings: ModelSpec) -> Survey:
     device = pick_device(settings.device or ("cuda" if torch.cuda.is_available() else None)) or model.device
     is_double = any(tensor.dtype == torch.float64 for tensor in model.module.parameters())
-    plain = Runner(device, torch.float64 if is_double else torch.float32, _options(model))
+    plain = Runner(device, torch.float64 if is_double else torch.float32, call_options(model))
     batch = samples.held[0]
     with blame(f"Running the model on {describe_batch(batch.values, samples.name)}"):
         survey = _survey(model, plain, batch)
@@ -98,7 +97,7 @@ def take_survey(model: Model, samples: Samples, settings: ModelSpec) -> Survey:
     is_narrow = has_bfloat16 and device.type in ("cpu", "cuda") and settings.dtype not in ("float32", "float64")
     has_maps = any(tensor.ndim == 4 for tensor in model.module.parameters())
     for autocast, channels_last in dict.fromkeys([(is_narrow, has_maps), (is_narrow, False), (False, has_maps)]):
-        with suppress(Exception):  # such as a `view` that needs the usual layout
+        with trying():  # such as a `view` that needs the usual layout
             runner = replace(survey.runner, autocast=torch.bfloat16 if autocast else None, channels_last=channels_last)
             if runner == survey.runner or _agree(_survey(model, runner, batch).outputs, survey.outputs):
                 survey.runner = runner
@@ -106,7 +105,7 @@ def take_survey(model: Model, samples: Samples, settings: ModelSpec) -> Survey:
     return survey
 
 
-def _options(model: Model) -> Mapping[str, Any]:
+def call_options(model: Model) -> Mapping[str, Any]:
     takes_cache = is_hugging_face(model.module) and "use_cache" in inspect.signature(model.module.forward).parameters
     return {"use_cache": False} if takes_cache else {}
 

@@ -97,5 +97,16 @@ def unread_notes(checkpoint: Checkpoint) -> tuple[str, ...]:
     return (f"Left as they are and not measured: {some_of(names)}.",) if names else ()
 
 
+def unmeasured(checkpoint: Checkpoint, has_key: bool) -> list[str]:
+    """The weights that no check can vouch for. --key chooses among a folder's files."""
+    names = [
+        state_dict.prefix + key
+        for state_dict in checkpoint.state_dicts
+        for key, kind in state_dict.others.items()
+        if kind != "not a tensor" and "weight" in key.rpartition(".")[2]
+    ]
+    return names if has_key else [*checkpoint.unread, *names]
+
+
 def share(part: float, whole: float) -> float:
     return part / whole if whole and whole != float("inf") else 1.0

@@ -78,6 +78,25 @@ class GroupReport:
 
 
 @dataclass(frozen=True)
+class Proof:
+    """What the check of a cut or a reordering covered."""
+
+    examples: int  # from `model.example_inputs`; with none, it ran on noise
+    samples: int  # from the user's data
+    exact_groups: int  # whose layers' values were compared
+    shape_only_groups: int  # behind a norm over their channels
+    never_ran: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A part of the input that the output lacks."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Permutation:
     groups: int
     reordered: int
@@ -100,6 +119,7 @@ class Training:
     kept_step: int | None  # whose weights were written
     seconds: float
     log: str | None
+    held: tuple[str, ...] = ()  # the tensors whose zeros stayed
 
 
 @dataclass(frozen=True)
@@ -162,6 +182,7 @@ class Exported:
     largest_error: float | None = None  # of the outputs, relative to PyTorch's
     sparse_tensors: int | None = None  # that hold an N:M pattern in the ONNX file
     trtexec: str | None = None
+    shapes: tuple[tuple[int | str, ...], ...] = ()  # of the inputs, with a name for each size that may vary
 
 
 @dataclass(frozen=True)
@@ -203,6 +224,8 @@ class Report:
     groups: tuple[GroupReport, ...] = ()
     metrics: Mapping[str, float] | None = None
     metrics_before: Mapping[str, float] | None = None  # of the input, or of the baseline
+    takes_cfg: bool = False  # whether the model's constructor does; not in the JSON
+    proof: Proof | None = None
     permutation: Permutation | None = None
     calibration: Calibration | None = None
     training: Training | None = None
@@ -211,6 +234,7 @@ class Report:
     export: Exported | None = None
     pictures: Pictures | None = None
     checks: tuple[Check, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
     notes: tuple[str, ...] = ()
     error: str | None = None
     error_code: int = 0
@@ -230,7 +254,7 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         return {"schema": SCHEMA} | {
-            key: plain(value) for key, value in vars(self).items() if key not in ("error_code", "pictures")
+            key: plain(value) for key, value in vars(self).items() if key not in ("error_code", "pictures", "takes_cfg")
         }
 
 

@@ -3,13 +3,18 @@
 import json
 from collections.abc import Callable
 
-from prunecli.errors import printable
+from prunecli.errors import printable, some_of
 from prunecli.reporting.layout import size_text, wrap
-from prunecli.reporting.report import Calibration, Exported, Latency, Report, Scales, Training
+from prunecli.reporting.report import Calibration, Exported, Latency, Proof, Report, Scales, Training
 
 
 def summary_blocks(report: Report, width: int, verbose: bool) -> list[list[str]]:
-    totals = [*_training(report.training), *_ranking(report, width, verbose), *_summary(report)]
+    totals = [
+        *_training(report.training, width, verbose),
+        *_ranking(report, width, verbose),
+        *_proof(report.proof, width),
+    ]
+    totals += _summary(report)
     totals += [*_calibration(report.calibration), *_metrics(report), *_latency(report.latency), *_export(report.export)]
     return [totals, _scales(report.scales) if report.scales and (report.scales.bn_l1 or verbose) else []]
 
@@ -19,12 +24,24 @@ def _ranking(report: Report, width: int, verbose: bool) -> list[str]:
         return []
     channels, cfg = report.channels, json.dumps(report.cfg)
     threshold = "" if report.threshold is None else f", threshold {report.threshold:.4g}"
-    cfg_lines = wrap(f"{'cfg':<12}{cfg}", width, " " * 12)
+    label = "cfg" if report.takes_cfg else "Widths"
+    cfg_lines = wrap(f"{label:<12}{cfg}", width, " " * 12)
     return [
         f"{'Importance':<12}{report.importance}{threshold}",
         f"{'Channels':<12}{channels.prunable:,} -> {channels.kept:,} ({channels.kept / channels.prunable:.1%})",
-        *(cfg_lines if verbose or len(cfg_lines) <= 5 else [f"{'cfg':<12}-v or --json shows it"]),
+        *(cfg_lines if verbose or len(cfg_lines) <= 5 else [f"{label:<12}-v or --json shows the list"]),
     ]
+
+
+def _proof(proof: Proof | None, width: int) -> list[str]:
+    if proof is None:
+        return []
+    inputs = f"{proof.examples} example{'s' * (proof.examples > 1)}" if proof.examples else "noise"
+    text = f"{'Proved':<12}on {inputs}" + f" and {proof.samples} of your samples" * bool(proof.samples)
+    text += f": {proof.exact_groups} groups by value"
+    text += f", {proof.shape_only_groups} by shape alone" * bool(proof.shape_only_groups)
+    text += f"; {some_of(proof.never_ran, 2)} never ran" * bool(proof.never_ran)
+    return wrap(text, width, " " * 12)
 
 
 def _summary(report: Report) -> list[str]:
@@ -105,15 +122,15 @@ def _export(exported: Exported | None) -> list[str]:
         return []
     lines = [f"{'Packed':<12}{exported.packed_tensors:,} tensors"] * bool(exported.packed_tensors)
     if exported.largest_error is not None:
-        batch = "any batch size" if exported.dynamic_batch else "a fixed batch size"
-        lines.append(f"{'Inputs':<12}{', '.join(exported.inputs)}, at {batch}")
+        for index, (name, shape) in enumerate(zip(exported.inputs, exported.shapes, strict=True)):
+            lines.append(f"{'' if index else 'Inputs':<12}{name} [{', '.join(map(str, shape))}]")
         lines.append(f"{'Checked':<12}the outputs are within {exported.largest_error:.1e} of PyTorch's")
     if exported.sparse_tensors:
         lines.append(f"{'N:M':<12}holds in {exported.sparse_tensors:,} of the ONNX weights")
     return list(map(printable, lines + [f"{'TensorRT':<12}{exported.trtexec}"] * bool(exported.trtexec)))
 
 
-def _training(training: Training | None) -> list[str]:
+def _training(training: Training | None, width: int, verbose: bool) -> list[str]:
     if training is None:
         return []
     processes = f" in {training.processes} processes" if training.processes > 1 else ""
@@ -123,7 +140,8 @@ def _training(training: Training | None) -> list[str]:
         f"{'Device':<12}{training.device}{processes}, {training.precision}",
     ]
     if training.masked_tensors:
-        lines.append(f"{'Masks':<12}held on {training.masked_tensors} tensors")
+        names = some_of(training.held, len(training.held) if verbose else 3)
+        lines += wrap(f"{'Masks':<12}held on {training.masked_tensors} tensors: {names}", width, " " * 12)
     if training.kept_step is not None:
         best = f"; step {training.kept_step:,} scored best and was kept" * (training.kept_step < training.steps)
         lines.append(f"{'Took':<12}{training.seconds:.1f} s{best}")

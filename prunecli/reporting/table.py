@@ -63,7 +63,8 @@ def _tensor_table(report: Report, width: int, verbose: bool) -> list[str]:
     lines = columns(_without_empty_end(rows), "<<>><>>", width, verbose)
     lines += _more(groups, verbose, "tensors")
     if any(tensor.axis_assumed for tensor in shown):
-        lines += wrap("? The axis is assumed. For a transposed layer, set `axes` in the spec.", width)
+        remedy = "Add --model, or --exclude an embedding and set `axes` in the spec for a transposed layer."
+        lines += wrap(f"? The layer's kind is assumed. {remedy}", width)
     return lines
 
 

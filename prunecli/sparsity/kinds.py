@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from prunecli.checkpoint.state_dicts import is_training_state
 from prunecli.checkpoint.table import ModuleInfo, StateDict, Usage
 from prunecli.checkpoint.tensor import Shape
+from prunecli.checkpoint.training_state import flat_moments
 from prunecli.sparsity.weights import Weight
 
 _ATTENTION = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
@@ -22,6 +22,8 @@ _EMBEDDING = re.compile(
 _HEAD = re.compile(r"lm_head|embed_out|vocab_projector|unembed\w*")
 _MAYBE_HEAD = re.compile(r"(\w*_)?(head|out|output|decoder|logits|vocab|generator)(_\w*)?")
 _TABLE = re.compile(r".*(pos_?emb|position|rel_pos|_token|embedding).*|pe")
+_LINEAR = re.compile(r".*(proj|linear|dense|fc|attn|attention|mlp|ffn|feed_?forward|gate|head|classifier|qkv).*")
+LORA_FACTOR = re.compile(r"(?<![^._])lora[._](?:embedding_)?(?:A|B|a|b|down|up)(?![^.])")
 _BUFFER = re.compile(r"(\w*_)?(mask|bias)|tril")
 _NORM = re.compile(r"(\w*(norm|grn)|ln)_?\w?\d*")
 _TRANSPOSED = re.compile(r".*(deconv|conv_?t(r|rans\w*)?\d*$|transposed?|up_?conv|(^|_)tconv).*|ups")
@@ -37,6 +39,7 @@ class Kind(NamedTuple):
 
 
 UNKNOWN = "not the weight of a Linear, convolution or attention layer"
+LORA = "a LoRA factor: the weight that it is merged into becomes dense"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class _Evidence:
     expert_owners: frozenset[str]  # the prefixes of modules that have experts
     vocabularies: frozenset[Shape]
     gpt2_axis: int | None
+    moments: set[str]
+    has_config: bool  # a library's layers have the usual names
 
 
 def classify(state_dict: StateDict, weights: Sequence[Weight]) -> Iterator[Kind]:
@@ -61,7 +66,14 @@ def classify(state_dict: StateDict, weights: Sequence[Weight]) -> Iterator[Kind]
     if type(size := state_dict.config.get("vocab_size")) is int:
         tables |= {shape for shape in shapes.values() if shape[:1] == (size,)}
     owners = frozenset(key.partition("experts.")[0] for key in shapes if "experts." in key)
-    evidence = _Evidence(shapes, owners, frozenset(tables), _gpt2_axis(shapes, state_dict.config))
+    evidence = _Evidence(
+        shapes,
+        owners,
+        frozenset(tables),
+        _gpt2_axis(shapes, state_dict.config),
+        flat_moments(state_dict.tensors),
+        bool(state_dict.config),
+    )
     twins = dotless_twins(shapes)
     return (_kind(twins.get(weight.layer_key, weight.layer_key), weight, evidence) for weight in weights)
 
@@ -94,13 +106,15 @@ def dotless_twins(shapes: Mapping[str, Shape]) -> dict[str, str]:
 
 def _kind(key: str, weight: Weight, evidence: _Evidence) -> Kind:
     shape = weight.values.shape
+    if weight.key in evidence.moments and key.rpartition(".")[0] not in weight.state_dict.modules:
+        return Kind((), dense_because="optimizer state")
     if len(shape) < 2:
         return Kind((), dense_because="a vector or a scalar")
     path, dot, leaf = key.rpartition(".")
     prefix, name = path + dot, _layer_name(key)
     module = weight.state_dict.modules.get(path)
-    if any(map(is_training_state, key.split("."))):
-        return Kind((), dense_because="optimizer state")
+    if "lora" in key and LORA_FACTOR.search(key):
+        return Kind((), dense_because=LORA)
     if leaf in _ATTENTION and len(shape) == 2:
         return Kind(("MultiheadAttention",), 1)
     if len(shape) == 3 and re.search("expert|moe", path) and (leaf in _EXPERT_STACKS or leaf == "weight"):
@@ -159,13 +173,16 @@ def _from_file(path: str, name: str, shape: Shape, bias: Shape | None, evidence:
         return Kind((), dense_because=UNKNOWN)
     outputs = bias[0] if bias else _next_norm_width(path, evidence)
     if len(shape) == 2:
-        if bias is None and _EMBEDDING.fullmatch(name):
+        read = None if outputs else _next_layer_inputs(path, evidence)
+        if bias is None and (_EMBEDDING.fullmatch(name) or read == shape[1] != shape[0]):
             return Kind(("Embedding",), dense_because="an embedding table")
         if bias and shape[0] != shape[1] and outputs in shape:
             return Kind(("Linear",), 1) if outputs == shape[0] else Kind(("Conv1D",), 0, 1)
         if name in _GPT2_LAYERS and evidence.gpt2_axis == 0:
             return Kind(("Conv1D",), 0, 1)
-        return Kind(("Linear",), 1, assumed=name in _GPT2_LAYERS and evidence.gpt2_axis is None)
+        # Without a bias, an embedding table looks the same.
+        is_known = outputs or evidence.has_config or read == shape[0] != shape[1] or _LINEAR.fullmatch(path.lower())
+        return Kind(("Linear",), 1, assumed=not is_known or (name in _GPT2_LAYERS and evidence.gpt2_axis is None))
     if outputs and shape[1] and outputs != shape[0] and outputs % shape[1] == 0:
         groups = outputs // shape[1]
         if shape[0] % groups == 0 and (bias or groups == 1):
@@ -184,6 +201,15 @@ def _next_norm_width(path: str, evidence: _Evidence) -> int | None:
         return None
     shape = evidence.shapes.get(f"{parent}{dot}{int(index) + 1}.running_mean")
     return shape[0] if shape else None
+
+
+def _next_layer_inputs(path: str, evidence: _Evidence) -> int | None:
+    """For the first layer of a Sequential: the width that the next one reads, if its bias shows which that is."""
+    parent, dot, index = path.rpartition(".")
+    for following in (f"{parent}{dot}{number}." for number in range(1, 5) if index == "0"):
+        if shape := evidence.shapes.get(following + "weight"):
+            return shape[-1] if len(shape) < 3 and evidence.shapes.get(following + "bias") == shape[:1] else None
+    return None
 
 
 def _own_norm_width(path: str, evidence: _Evidence) -> int | None:

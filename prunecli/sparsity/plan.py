@@ -7,6 +7,7 @@ from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
 from prunecli.globs import Named, matching, matching_any
 from prunecli.pattern import Pattern, Structured
+from prunecli.sparsity.adapters import require_merged
 from prunecli.sparsity.kinds import UNKNOWN, Kind, classify, quantization_scale
 from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.sharing import protect_shared
@@ -57,11 +58,12 @@ def plan(
     return protect_shared(layers, checkpoint)
 
 
-def require_coverage(layers: Sequence[Layer], source: str) -> None:
+def require_coverage(layers: Sequence[Layer], checkpoint: Checkpoint) -> None:
+    require_merged(layers, checkpoint)
     if any(layer.pattern for layer in layers):
         return
     matrices = [layer for layer in layers if len(layer.weight.values.shape) >= 2] or layers
-    lines = [f"No tensor of {source} qualifies."]
+    lines = [f"No tensor of {checkpoint.source} qualifies."]
     for reason, count in Counter(layer.skipped for layer in matrices).most_common(3):
         example = next(layer.weight.name for layer in matrices if layer.skipped == reason)
         lines.append(f"  {example}{f' and {count - 1} more' if count > 1 else ''}: {reason}")

@@ -16,6 +16,7 @@ import numpy as np
 from prunecli.checkpoint import dtypes, safetensors_file
 from prunecli.checkpoint.dtypes import Array
 from prunecli.checkpoint.formats import open_file, reading
+from prunecli.checkpoint.ownership import REMOVED_KEY
 from prunecli.checkpoint.pieces import piece_tasks
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Box, Tensor
@@ -27,7 +28,7 @@ from prunecli.workers import Task, run_tasks
 
 PRUNED_GAIN_SUFFIX = ":pruned"
 _DENSE_SUFFIX = ":dense"
-_VERSION_KEY, _VERSIONS = "prunecli_removed", ("1", "2")  # the second only for a file with dense tensors
+_VERSIONS = ("1", "2")  # the second only for a file with dense tensors
 Edit = Callable[[Tensor], list[Task[list[None]]]]  # takes the target of the tensor that it restores
 
 
@@ -52,7 +53,7 @@ def lay_out_removed(
                 tensors[saved_names[name]] = weight.state_dict.tensors[key]
     prefix = layers[0].weight.state_dict.prefix if bare_names else ""
     whole = {name.removeprefix(prefix) + _DENSE_SUFFIX: tensor for name, tensor in dense.items()}
-    targets, layout = safetensors_file.lay_out_new(tensors | whole, {_VERSION_KEY: _VERSIONS[bool(dense)]}, handle, 0)
+    targets, layout = safetensors_file.lay_out_new(tensors | whole, {REMOVED_KEY: _VERSIONS[bool(dense)]}, handle, 0)
     run_tasks([task for name, tensor in whole.items() for task in _replacing_tasks(tensor, targets[name])])
     layout.finish(None)
     return {name: targets[saved] for name, saved in saved_names.items()}
@@ -75,10 +76,12 @@ def restoring_edits(checkpoint: Checkpoint, path: Path | None, resources: ExitSt
 def _recorded_edits(checkpoint: Checkpoint, path: Path, resources: ExitStack) -> dict[str, Edit]:
     with reading(path):
         records, metadata = safetensors_file.read_header(open_file(path, resources))
-        if metadata.get(_VERSION_KEY) not in _VERSIONS:
+        if metadata.get(REMOVED_KEY) not in _VERSIONS:
             raise InputError("it is not a file of removed values that this prunecli reads. Check the path")
     tensors = dict(checkpoint.named_tensors())
     saved = safetensors_file.tensors_of(records)
+    if checkpoint.folder and not any("/" in name for name in saved):  # its model was alone in the folder then
+        saved = {checkpoint.state_dicts[0].prefix + name: record for name, record in saved.items()}
     mismatch = f"{path} does not belong to {checkpoint.source}"
     edits: dict[str, Edit] = {}
     for name, record in saved.items():

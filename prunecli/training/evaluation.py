@@ -109,6 +109,7 @@ class Evaluator:
 
 
 def sample_count(batch: Any) -> int:
-    first = next(iter(batch.values())) if isinstance(batch, Mapping) else batch
-    first = first[0] if isinstance(batch, tuple | list) else first
+    first = batch[0] if isinstance(batch, tuple | list) else batch
+    while isinstance(first, Mapping):
+        first = next(iter(first.values()), None)
     return len(first) if hasattr(first, "__len__") else 1

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunecli.data.source import Data, Order, Part, derive_seed
+from prunecli.data.source import Data, Order, Part, derive_seed, seed_everything
 from prunecli.progress import progress
 from prunecli.reporting.checks import gain
 from prunecli.reporting.report import plain
@@ -154,15 +154,14 @@ class _Trainer:
                 if standing.step < recipe.steps and (should_save or epoch == 0):
                     self.saving.do(self._save)
         weights = standing.best_weights if standing.best_metrics else resume.copy_weights(run.module, self.is_first)
-        is_finite = all(tensor.isfinite().all() for tensor in weights.values())
-        was_finite = all(tensor.isfinite().all() for tensor in self.last_good.values())
-        diverged = was_finite and not is_finite
+        diverged = resume.are_finite(self.last_good) and not resume.are_finite(weights)
         return Outcome(self.last_good if diverged else weights, standing, diverged)
 
     def _step(self, parts: Sequence[Part], epoch: int) -> tuple[bool, bool]:
         """Whether the loss was finite, and whether the state is due to be saved."""
         run, standing = self.run, self.standing
-        _seed_model(run.world.device, derive_seed(run.order.seed, standing.step, run.world.rank, 0))
+        # Dropout and layer drop depend on the step alone, so there is no generator state to save.
+        seed_everything(derive_seed(run.order.seed, standing.step, run.world.rank, 0))
         total = 0.0
         for index, part in enumerate(parts):
             with blame(f"Step {standing.step + 1}"), parallel.accumulating(self.runner, index == len(parts) - 1):
@@ -242,10 +241,3 @@ class _Trainer:
         }
         if self.is_first:
             resume.save_state(self.run.state_path, self.run.identity, state)
-
-
-def _seed_model(device: torch.device, seed: int) -> None:
-    """Dropout depends on the step alone, so there is no generator state to save."""
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        getattr(torch, device.type).manual_seed(seed)

@@ -27,16 +27,22 @@ def keep_sparse(model: nn.Module, optimizer: torch.optim.Optimizer) -> ExitStack
 
 
 def pruned_weights(model: nn.Module) -> dict[str, int]:
-    """The weights with a pattern of zeros, and those marked as pruned that have any, with their non-zero counts."""
-    counts = {}
+    """With their non-zero counts. Where a manifest has marked none, they are those that look pruned."""
+    has_marks, counts = any(hasattr(parameter, PRUNED_MARK) for parameter in model.parameters()), {}
     for name, parameter in model.named_parameters():
-        if parameter.ndim >= 2 and parameter.numel():
+        if parameter.ndim >= 2 and parameter.numel() and (hasattr(parameter, PRUNED_MARK) or not has_marks):
             count = int(whole((parameter.detach() != 0).sum()))
-            density = count / parameter.numel()
-            # A tensor of nothing but zeros was initialised so, unless it is known to be pruned.
-            if density < 1 if hasattr(parameter, PRUNED_MARK) else 0 < density < _DENSE_FROM:
+            if count < parameter.numel() if has_marks else _looks_pruned(parameter.detach(), count):
                 counts[name] = count
     return counts
+
+
+def _looks_pruned(weight: torch.Tensor, nonzero: int) -> bool:
+    """A tensor of zeros, or of zeros and one other value as an identity is, was initialised so."""
+    if not 0 < nonzero < _DENSE_FROM * weight.numel():
+        return False
+    values = whole(weight)
+    return nonzero == 1 or bool(values[values != 0].diff().any())
 
 
 def hold_zeros(parameters: Iterable[nn.Parameter], optimizer: torch.optim.Optimizer) -> ExitStack:

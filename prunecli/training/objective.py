@@ -1,7 +1,6 @@
 """The loss of one batch, and the memory layout and precision in which it is computed."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from prunecli.data.source import Data
-from prunecli.errors import InputError
+from prunecli.errors import InputError, trying
 from prunecli.models.resize import assigned
 from prunecli.spec import FinetuneSpec
 from prunecli.training.evaluation import describe_batch, placement, sample_count, to_device
@@ -99,7 +98,7 @@ def accelerate(objective: Objective, module: nn.Module, batch: Any, is_sharded: 
         for weight in weights:
             weight.data = weight.data.clone(memory_format=torch.channels_last if relayout else torch.contiguous_format)
         # A `view` after a convolution fails on channels-last tensors, and some operations have no 16-bit form.
-        with suppress(RuntimeError), assigned(module, {}):
+        with trying(RuntimeError), assigned(module, {}):
             objective(module.train(), batch)
             return objective
     return replace(objective, autocast=None)
@@ -110,14 +109,14 @@ def _autocast_type(objective: Objective, module: nn.Module, batch: Any, is_shard
     if precision != "auto" or objective.dtype != torch.float32:
         chosen: torch.dtype | None = getattr(torch, precision) if precision.endswith("16") else None
         return chosen
+    # Sixteen bits are too coarse for a regression's outputs, and the user's own loss may be one.
+    if objective.task is None or objective.task.name == "regression":
+        return None
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if device.type != "cpu":
         return torch.float16
-    # Sixteen bits are too coarse for a regression's outputs, and unknown ground under the user's own loss.
-    if not torch.cpu._is_avx512_bf16_supported() or objective.task is None or objective.task.name == "regression":
-        return None
-    if is_sharded:
+    if not torch.cpu._is_avx512_bf16_supported() or is_sharded:
         return None
     with FlopCounterMode(display=False) as counter, torch.no_grad(), assigned(module, {}):
         objective.task.predict(module.eval(), to_device(batch, device, objective.dtype))

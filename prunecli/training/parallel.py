@@ -79,6 +79,9 @@ def shard(module: nn.Module, world: World) -> None:
             is_block = isinstance(parent, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList)
             yield from [child] if is_block and any(child.children()) else blocks(child)
 
+    for parameter in module.parameters():
+        if not parameter.ndim:  # FSDP has no way to divide a scalar
+            parameter.data = parameter.data.reshape(1)
     mesh = init_device_mesh(world.device.type, (world.size,))
     for block in (*dict.fromkeys(blocks(module)), module):
         fully_shard(block, mesh=mesh, reshard_after_forward=True)

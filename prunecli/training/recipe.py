@@ -113,4 +113,8 @@ def make_optimizers(module: nn.Module, recipe: Recipe, fused: bool) -> list[torc
 
 
 def _sgd(parameters: Sequence[Any], rate: float, momentum: float, fused: bool) -> torch.optim.Optimizer:
-    return torch.optim.SGD(parameters, rate, momentum, nesterov=momentum > 0, fused=fused or None)
+    optimizer = torch.optim.SGD(parameters, rate, momentum, nesterov=momentum > 0, fused=fused or None)
+    # The fused kernel makes all its buffers on the first step, and leaves them unwritten if it skips that step.
+    for parameter in (own for group in optimizer.param_groups for own in group["params"] if momentum):
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer

@@ -1,5 +1,6 @@
 """The state from which an interrupted run goes on as if nothing had happened."""
 
+import copy
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,11 +10,13 @@ import torch
 from torch import nn
 
 from prunecli.checkpoint.destination import staging
+from prunecli.checkpoint.live import extra_states
 from prunecli.errors import InputError
 from prunecli.models.binding import tensors_of
+from prunecli.models.state import computed_keys, set_entries
 from prunecli.training.parallel import like, whole
 
-Weights = dict[str, torch.Tensor]
+Weights = dict[str, Any]  # a state dict: tensors, and any extra state
 _VERSION = 1
 
 
@@ -25,13 +28,23 @@ def copy_weights(module: nn.Module, keep: bool = True) -> Weights:
         gathered = whole(tensor.detach())
         if keep:
             copies[tensor] = gathered.to("cpu", copy=True)
-    return {key: copies[tensor] for key, tensor in tensors.items()} if keep else {}
+    return (
+        {key: copies[tensor] for key, tensor in tensors.items()} | copy.deepcopy(extra_states(module)) if keep else {}
+    )
+
+
+def are_finite(weights: Weights) -> bool:
+    return all(tensor.isfinite().all() for tensor in weights.values() if torch.is_tensor(tensor))
 
 
 @torch.no_grad()
 def set_weights(module: nn.Module, weights: Weights) -> None:
-    for key, tensor in tensors_of(module).items():
+    tensors = tensors_of(module)
+    for key, tensor in tensors.items():
+        if type(tensor) is torch.Tensor and tensor.shape != weights[key].shape:  # an observer sizes it as it trains
+            tensor.resize_(weights[key].shape)
         tensor.copy_(like(weights[key], tensor))
+    set_entries(module, {k: tensors[k] for k in computed_keys(module)} | {k: weights[k] for k in extra_states(module)})
 
 
 def optimizer_states(optimizers: Sequence[torch.optim.Optimizer]) -> list[dict[str, Any]]:
@@ -66,8 +79,9 @@ def load_state(path: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
         state: dict[str, Any] = torch.load(path, weights_only=True)
         saved = state["identity"] if state["version"] == _VERSION else {}
     except (RuntimeError, pickle.UnpicklingError, EOFError, KeyError, TypeError, IndexError, OSError) as error:
-        raise InputError(f"{path} is damaged. Start again with --force.") from error
+        raise InputError(f"{path} is damaged, or holds more than plain data. Start again with --force.") from error
     for name, value in identity.items():
         if saved.get(name) != value:
-            raise InputError(f"Cannot resume: {name} was {saved.get(name)} and is now {value}. {remedy}")
+            change = "has changed" if isinstance(value, list) else f"was {saved.get(name)} and is now {value}"
+            raise InputError(f"Cannot resume: {name} {change}. {remedy}")
     return state

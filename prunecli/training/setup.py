@@ -1,18 +1,21 @@
 """Everything that is settled and checked before the first step."""
 
 import os
+import random
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
-from prunecli.data.source import Data, Order, in_order
+from prunecli.data.source import Data, Order, checksum_of, fingerprint, in_order
 from prunecli.errors import InputError
+from prunecli.models.binding import tensors_of
 from prunecli.models.huggingface import is_hugging_face
-from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
 from prunecli.models.resize import assigned
 from prunecli.spec import DataSpec, FinetuneSpec
@@ -23,6 +26,7 @@ from prunecli.training.masks import pruned_weights
 from prunecli.training.objective import Objective, accelerate, make_objective
 from prunecli.training.parallel import World
 from prunecli.training.recipe import make_recipe
+from prunecli.usercode import blame
 
 
 def prepare(
@@ -43,12 +47,15 @@ def prepare(
     # The user's own module goes back in the mode and the layout that it came in.
     resources.enter_context(keeping_modes(module))
     resources.callback(_make_contiguous, contiguous)
+    if not any(parameter.requires_grad for parameter in module.parameters()):  # it was saved for inference
+        for parameter in (parameter for parameter in module.parameters() if parameter.is_floating_point()):
+            resources.callback(parameter.requires_grad_().requires_grad_, False)
     masked = pruned_weights(module) if resets or not settings.from_scratch else {}
     if resets:
         _reset(module, masked)
     order = _order(data, settings, data_settings, world)
     is_sharded = parallel.should_shard(module, world, settings.parallel)
-    fingerprint = sum(float(p.detach().flatten()[:1000].double().sum()) for p in module.parameters())
+    sources = _sources(module, data, evaluator, teacher)
     if not is_sharded:
         module.to(world.device)
     if teacher is not None:
@@ -66,16 +73,26 @@ def prepare(
     before = evaluator(module, None if is_sharded else world) if evaluator else None
     objective = accelerate(objective, module, batch, is_sharded)
 
-    identity = asdict(recipe) | {
-        "the seed": order.seed,
-        "the number of samples": data.count,
-        "the sum of the starting weights": round(fingerprint, 3),
-        "the sum of the first samples": f"{sum(float(tensor.double().sum()) for tensor in tensors_in(batch)):.6g}",
-        "distillation": teacher is not None,
-        "validation": evaluator is not None,
-    }
+    identity = asdict(recipe) | {"the seed": order.seed} | _loss_settings(settings, data_settings) | sources
     run = Run(module, objective, data, order, recipe, masked, evaluator, world, is_sharded, has_unused, identity)
     return run, None if settings.from_scratch else before
+
+
+def _sources(module: nn.Module, data: Data, evaluator: Evaluator | None, teacher: nn.Module | None) -> dict[str, Any]:
+    """Checksums of what a run learns from, for --resume to compare."""
+    with blame("Reading the data"):
+        return {
+            "the checkpoint": [checksum_of(list(module.parameters()))],
+            "the training data": fingerprint(data),
+            "the validation data": fingerprint(evaluator.data) if evaluator else [],
+            "the teacher": [] if teacher is None else [checksum_of(tensors_of(teacher))],
+        }
+
+
+def _loss_settings(settings: FinetuneSpec, data_settings: DataSpec) -> dict[str, Any]:
+    given = {name: getattr(settings, name) for name in ("loss", "label_smoothing", "teacher_weight", "temperature")}
+    given |= {name: getattr(data_settings, name) for name in ("metric", "task", "augment")}
+    return {name: getattr(v, "__name__", type(v).__name__) if callable(v) else v for name, v in given.items()}
 
 
 def _order(data: Data, settings: FinetuneSpec, data_settings: DataSpec, world: World) -> Order:
@@ -105,11 +122,23 @@ def _reset(module: nn.Module, masked: Collection[str]) -> None:
 
 
 def _has_unused(objective: Objective, module: nn.Module, batch: Any) -> bool:
-    """DDP waits for every gradient unless it is told that some may never come, as with experts."""
+    """DDP waits for every gradient unless it is told that some may never come, as with experts or layer drop."""
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    with assigned(module, {}):
+    draws = random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
+    with assigned(module, {}), _Choices() as choices:
         gradients = torch.autograd.grad(objective(module.train(), batch), trained, allow_unused=True)
-    return any(gradient is None for gradient in gradients)
+    has_drawn = draws != (random.getstate(), np.random.get_state(legacy=False)["state"]["pos"])
+    return choices.were_made or has_drawn or any(gradient is None for gradient in gradients)
+
+
+class _Choices(TorchFunctionMode):
+    """Notices Python reading a tensor's values, after which another batch may take another path."""
+
+    were_made = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.were_made |= getattr(func, "__name__", "") in ("__bool__", "__int__", "__float__", "item", "tolist")
+        return func(*args, **(kwargs or {}))
 
 
 def _make_contiguous(parameters: list[nn.Parameter]) -> None:

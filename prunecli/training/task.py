@@ -151,9 +151,9 @@ def infer_task(module: nn.Module, batch: Any, data: Data, named: str | None) -> 
 
 
 def _check_labels(data: Data, classes: int, labels: torch.Tensor) -> None:
-    if data.guessed_classes and len(data.guessed_classes) != classes:
+    if data.guesses_classes and len(data.classes) != classes:
         raise InputError(
-            f"{data.name} has {len(data.guessed_classes)} classes ({some_of(data.guessed_classes, 3)}), but the "
+            f"{data.name} has {len(data.classes)} classes ({some_of(data.classes, 3)}), but the "
             f"model has {classes} outputs. Add --classes with a file that lists them all in output order."
         )
     wrong = labels[((labels < 0) | (labels >= classes)) & (labels != IGNORED)]

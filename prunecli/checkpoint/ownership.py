@@ -1,0 +1,85 @@
+"""Knowing prunecli's own outputs, which are all that it ever replaces."""
+
+import filecmp
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from prunecli.checkpoint import manifest
+from prunecli.checkpoint.folder import holds_weights
+from prunecli.checkpoint.formats import format_of, open_weights
+from prunecli.checkpoint.torch_zip import MANIFEST_RECORD
+from prunecli.errors import InputError
+
+REMOVED_KEY = "prunecli_removed"
+# What the first bytes of an output's companions hold, by the end of their names.
+_MARKS = {".removed": REMOVED_KEY.encode(), ".resume": b"identity", ".log.jsonl": b'{"step": '}
+_CHECKED_BYTES = 4 << 20
+
+
+def fingerprint(path: Path) -> list[int]:
+    with path.open("rb") as file:
+        return [path.stat().st_size, zlib.crc32(file.read(_CHECKED_BYTES))]
+
+
+def foreign_part(path: Path, source: Path | None) -> Path | None:
+    """Something at or under `path` that replacing it would lose. `source` is the input of the present run."""
+    if not path.is_dir():
+        return None if path.is_file() and _is_our_file(path) else path
+    entries = list(_entries(path))
+    weights = sorted((entry for entry in entries if entry.is_file()), key=lambda entry: not holds_weights(entry.name))
+    records = (record for entry in weights[:1000] if (record := _manifest_of(entry)))
+    record = max(records, key=lambda record: len(record.files), default=None)
+    if record is None:
+        return next(iter(entries), None)
+    return next((entry for entry in entries if not _is_listed(entry, path, record.files, source)), None)
+
+
+def _entries(folder: Path) -> Iterator[Path]:
+    """Files, links and empty folders."""
+    for parent, folders, names in os.walk(folder):
+        yield from (Path(parent, name) for name in sorted(names))
+        inner = (Path(parent, name) for name in sorted(folders))
+        yield from (path for path in inner if path.is_symlink() or not os.listdir(path))
+
+
+def _is_listed(entry: Path, folder: Path, files: Mapping[str, Any], source: Path | None) -> bool:
+    name = entry.relative_to(folder).as_posix()
+    if entry.is_symlink() or not entry.is_file():
+        return False
+    if name in files and files[name] in (entry.stat().st_size, None, fingerprint(entry)):
+        return True
+    if source and (source / name).is_file() and filecmp.cmp(entry, source / name, shallow=False):
+        return True  # the input has the same bytes, so nothing is lost
+    is_models_own = entry.parent == folder and (holds_weights(entry.name) or entry.name == "config.json")
+    return not files and is_models_own  # a manifest need not list the files
+
+
+def _is_our_file(path: Path) -> bool:
+    if not path.stat().st_size:  # as `mktemp` leaves it
+        return True
+    if path.name.endswith(".onnx.data"):
+        return path.with_suffix("").is_file() and _manifest_of(path.with_suffix("")) is not None
+    with path.open("rb") as file:
+        head = file.read(256)
+    if any(path.name.endswith(ending) and mark in head for ending, mark in _MARKS.items()):
+        return True
+    if path.suffix.lower() == ".pt2" and zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith(f"/{MANIFEST_RECORD}") for name in archive.namelist())
+    return _manifest_of(path) is not None
+
+
+def _manifest_of(path: Path) -> manifest.Manifest | None:
+    with path.open("rb") as file:
+        if path.suffix.lower() != ".onnx" and format_of(file.read(64)) is None:
+            return None
+    try:
+        with ExitStack() as resources:
+            return manifest.loads(open_weights(path, resources).manifest, str(path))
+    except InputError:  # prunecli leaves no damaged file
+        return None

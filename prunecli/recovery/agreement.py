@@ -1,0 +1,64 @@
+"""How close the pruned model's outputs are to the dense model's, on the held-out samples."""
+
+import re
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import torch
+
+from prunecli.data.source import Data
+from prunecli.models.huggingface import is_causal, is_hugging_face
+from prunecli.models.model import Model
+from prunecli.recovery.descent import floats_in
+from prunecli.recovery.samples import Samples
+
+# What the largest score along the output's class axis stands for. None where it is known to stand for nothing.
+Prediction = Literal["class", "token", "sequence", "unknown"] | None
+_FEWEST_SAMPLES, _FEWEST_TOKENS = 20, 500
+_HEAD = re.compile(r"Classification|Segmentation|MaskedLM|ForCTC|MultipleChoice")
+
+
+def prediction_of(model: Model, data: Data, task: str | None) -> Prediction:
+    """An embedding or a regression has a largest element too, which means nothing."""
+    module: Any = model.module
+    if task == "regression":
+        return None
+    if is_causal(module) or data.is_windows or task == "language":
+        return "token"
+    if is_hugging_face(module):
+        if module.config.is_encoder_decoder and module.can_generate():
+            return "sequence"
+        is_regression = getattr(module.config, "problem_type", None) == "regression"
+        return "class" if _HEAD.search(type(module).__name__) and not is_regression else None
+    if data.targets is not None and not task:
+        return None if data.targets.is_floating_point() else "class"
+    if getattr(module, "num_classes", None) == 0:  # as timm has a backbone
+        return None
+    is_library = str(model.reference).startswith("torchvision:") or hasattr(module, "num_classes")
+    return "class" if task or is_library or model.classes else "unknown"
+
+
+def compare_outputs(
+    outputs: Iterable[tuple[Any, ...]], samples: Samples, prediction: Prediction
+) -> tuple[float | None, float | None]:
+    """The percentage of predictions that agree, if there are enough to tell, and the main output's relative error."""
+    matches, predicted, squares = [], set[int](), torch.zeros(2)
+    for (dense, pruned), inputs in zip(outputs, samples.held, strict=True):
+        wanted, actual = (next(iter(floats_in(output)), torch.empty(0)).float().cpu() for output in (dense, pruned))
+        if wanted.shape != actual.shape or not wanted.ndim:
+            continue
+        wanted, actual = (t.movedim(1, -1) if t.ndim > 3 else t for t in (wanted, actual))
+        mask = inputs.kwargs.get("decoder_attention_mask" if prediction == "sequence" else "attention_mask")
+        real = torch.ones(wanted.shape[:-1], dtype=torch.bool)
+        real = mask.cpu().bool() if torch.is_tensor(mask) and mask.shape == real.shape else real
+        squares += torch.stack([(actual - wanted)[real].square().nansum(), wanted[real].square().nansum()])
+        if prediction and wanted.ndim > 1 and wanted.shape[-1] > 1:
+            is_same = actual.argmax(-1) == wanted.argmax(-1)
+            # One other token sends a decoder another way for good.
+            matches.append((is_same | ~real).all(-1).reshape(-1) if prediction == "sequence" else is_same[real])
+            predicted.update(wanted.argmax(-1)[real].unique().tolist())
+    count = sum(map(len, matches))
+    is_enough = count >= _FEWEST_TOKENS if prediction == "token" else samples.held_count >= _FEWEST_SAMPLES
+    # Samples that all get one answer say nothing of the others.
+    agreement = 100 * float(torch.cat(matches).sum()) / count if is_enough and len(predicted) > 1 else None
+    return agreement, float((squares[0] / squares[1]).sqrt()) if squares[1] else None
