@@ -85,7 +85,7 @@ def test_closed_forms_win_back_most_and_gradient_steps_more(cli, dense):
         cli.json("report", f"{effort}.pt", "--check", "2:4")
         pruned, done = loaded(f"{effort}.pt"), report["calibration"]
         assert error(pruned, dense, unseen) < error(loaded("plain.pt"), dense, unseen) / 4
-        assert done["output_error"] == pytest.approx(error(pruned, dense, unseen), rel=0.6) and done["agreement"] >= 75
+        assert done["output_error"] == pytest.approx(error(pruned, dense, unseen), rel=0.6)
         # Before the pooling: after it, the few samples that fit the last layer decide.
         errors.append(error(*(nn.Sequential(model.stem, model.blocks) for model in (pruned, dense)), unseen))
         assert {fit["name"] for fit in done["layers"]} == {row["name"] for row in report["tensors"] if row["pattern"]}
@@ -100,7 +100,7 @@ def test_a_seed_gives_the_same_file_in_the_inputs_types(cli, dense, command):
     saved = save({"net": dense.half().state_dict(), "epoch": 3})
     for name, seed in (("a", 1), ("b", 1), ("c", 2)):
         result = cli(*command, "model.pt", *MODEL, "--calibration", "x.npz", "--seed", seed, "-o", f"{name}.pt")
-        assert result.code == 0 and "Agreement" in result.out and " Error" in result.out
+        assert result.code == 0 and "Agreement" not in result.out and " Error" in result.out
     assert Path("a.pt").read_bytes() == Path("b.pt").read_bytes() != Path("c.pt").read_bytes()
     result = torch.load("a.pt")
     assert result["epoch"] == 3 and [(k, t.dtype) for k, t in result["net"].items()] == [
@@ -365,7 +365,7 @@ def test_a_dry_run_estimates_and_errors_name_the_cause(cli, dense):
     assert sorted(Path().iterdir()) == before
     np.savez("wrong.npz", x=np.ones((4, 5, 8, 8), "f"))
     cli.fails("sparsify", "model.pt", *MODEL, "--calibration", "wrong.npz", saying="wrong.npz")
-    cli.fails("sparsify", "model.pt", *MODEL, "--calibration", "x.npz", "-o", "x.npz", "--force", saying="an input")
+    cli.fails("sparsify", "model.pt", *MODEL, "--calibration", "x.npz", "-o", "x.npz", "--force", saying="not be")
 
 
 def test_images_need_no_labels_and_a_loader_serves(cli, dense):

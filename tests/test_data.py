@@ -85,7 +85,9 @@ def test_a_validation_folder_with_only_some_classes(cli):
     write_images("train", "abc", count=8)
     write_images("val", "bc")
     trained = cli.json("finetune", *CHAIN, "--from-scratch", "--train", "train", "--val", "val", "-o", "model.pt")
-    cli.fails("report", "model.pt", "--val", "val", saying="Add --classes")
+    assert cli.json("report", "model.pt", "--val", "val")["metrics"] == trained["metrics"]  # by the recorded classes
+    torch.save(torch.load("model.pt"), "bare.pt")
+    cli.fails("report", "bare.pt", *CHAIN, "--val", "val", saying="Add --classes")
     Path("classes.txt").write_bytes("a first\r\nb second\r\nc\r\n\r\n".encode("utf-8-sig"))
     assert cli.json("report", "model.pt", "--val", "val", "--classes", "classes.txt")["metrics"] == trained["metrics"]
     assert seen_by("model.pt", val="val", classes="c,a,b")[1].tolist() == [2, 2, 0, 0]

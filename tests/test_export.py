@@ -226,7 +226,7 @@ def test_a_conversion_ships_one_state_dict_and_spares_other_files(cli):
     cli.json("export", "model.pt", "-o", "dist/ship.pt")
     assert torch.load("dist/ship.pt").keys() == state.keys() and b"private" not in Path("dist/ship.pt").read_bytes()
     cli.json("export", "model.pt", "-o", "dist/other.safetensors")
-    cli.fails("export", "model.pt", "-o", "dist/", "--force", saying="other things")
+    cli.fails("export", "model.pt", "-o", "dist/", "--force", saying="will not be replaced")
 
 
 def test_live_models_with_a_config_or_pruning_hooks():

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -294,7 +295,8 @@ def test_batches_are_the_same_from_the_middle_of_an_epoch(source):
     from prunecli.data.source import Order
     from prunecli.spec import DataSpec
 
-    data, order = open_data(f"tiny.py:{source}", None, DataSpec(), None), Order(32, 2, seed=5)
+    with ExitStack() as resources:
+        data, order = open_data(f"tiny.py:{source}", None, DataSpec(), resources), Order(32, 2, seed=5)
     whole = [(torch.rand(3), step)[1] for step in order.steps(data, epoch=1, first=0)]
     torch.testing.assert_close(list(order.steps(data, epoch=1, first=2)), whole[2:], rtol=0, atol=0)
 
@@ -370,10 +372,11 @@ def test_key_reaches_the_baseline_and_only_an_ema_is_overwritten(cli):
 
 
 def test_the_data_and_the_teacher_are_never_replaced(cli):
-    save(network("plain").state_dict(), "teacher.pt")
-    for name in ("teacher.pt", "train.npz"):
+    network("plain")
+    cli.json("export", "model.pt", "-o", "teacher.pt")
+    for name, reason in (("teacher.pt", "which is an input"), ("train.npz", "will not be replaced")):
         flags = ("--teacher", "teacher.pt", "-o", name, "--force")
-        cli.fails("finetune", "model.pt", *PLAIN, *DATA, *flags, saying="which is an input")
+        cli.fails("finetune", "model.pt", *PLAIN, *DATA, *flags, saying=reason)
 
 
 def test_a_live_module_keeps_even_a_layer_that_was_emptied():

@@ -114,6 +114,6 @@ def test_a_hub_model_from_the_cache():
     subprocess.run(command("sparsify", "hf://team/tiny@v1"), env=offline, check=True)
     assert_pruned(state, load_file("tiny.sparse/model.safetensors"), Net.AXES)
     assert_pruned(state, load_file(repository / "blobs/weights"), {})
-    for reference, code, message in (("hf://team/other", 3, "not in the cache"), ("hf://a/b/c", 2, "org/name")):
+    for reference, code, message in (("hf://team/other", 3, "not in the cache"), ("hf://a/b/../c", 2, "org/name")):
         result = subprocess.run(command("report", reference), env=offline, capture_output=True, text=True)
         assert result.returncode == code and message in result.stderr

@@ -53,11 +53,11 @@ def test_no_room_to_write():
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
 
-    Path("out.pt").write_text("earlier")
-    arguments = command("sparsify", "model.pt", "-o", "out.pt", "--force")
+    subprocess.run(command("sparsify", "model.pt", "-o", "out.pt"), check=True)
+    earlier, arguments = Path("out.pt").read_bytes(), command("sparsify", "model.pt", "-o", "out.pt", "--force")
     result = subprocess.run(arguments, preexec_fn=limit_file_size, capture_output=True, text=True)
     assert result.returncode == 3 and "Cannot write out.pt" in result.stderr
-    assert sorted(os.listdir()) == ["model.pt", "out.pt"] and Path("out.pt").read_text() == "earlier"
+    assert sorted(os.listdir()) == ["model.pt", "out.pt"] and Path("out.pt").read_bytes() == earlier
 
 
 def start_slow_run(**options):

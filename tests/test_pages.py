@@ -76,10 +76,10 @@ def test_one_page_gates_a_folder_and_overwrites_only_pages(cli, monkeypatch):
         re.search("sparse.pt\\s*PASS.*model.pt\\s*FAIL.*broken.pt\\s*ERROR", page.text, re.DOTALL) for page in pages()
     )
 
-    cli.fails("report", "--html", "model.pt", "model.sparse.pt", "--force", saying="binary")
-    cli.fails("report", "model.pt", "--markdown", "broken.pt", saying="--force")
-    cli.fails("report", "model.pt", "--markdown", "prunecli.yaml", "--force", saying="an input")
-    cli.fails("report", "model.pt", "--html", "model.pt", "--force", saying="an input")
+    cli.fails("report", "--html", "model.pt", "model.sparse.pt", saying="not a page")
+    cli.fails("report", "model.pt", "--markdown", "broken.pt", saying="not a page")
+    cli.fails("report", "model.pt", "--markdown", "prunecli.yaml", saying="an input")
+    cli.fails("report", "model.pt", "--html", "model.pt", saying="an input")
     Path("summary").write_text("Earlier.\n")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary")
     assert prunecli.report("model.sparse.pt", markdown="summary").passed

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from prunecli.checkpoint import dtypes
+from prunecli.checkpoint.fixed_matrices import is_fixed
 from prunecli.checkpoint.media import File, Handle, Storage, in_memory
 from prunecli.checkpoint.onnx_graph import stored_tensors, usages
 from prunecli.checkpoint.table import Layout, StateDict, WeightsFile
@@ -60,6 +61,9 @@ def read(path: Path, file: File, resources: ExitStack) -> WeightsFile:
                 name += "'"
             tensors[name] = contiguous(storage, dtype, tuple(proto.dims))
     known = usages(model, {name: tensor.shape for name, tensor in tensors.items()})
+    for name, usage in known.items():
+        if not usage.dense_because and not name.endswith("weight") and is_fixed(tensors[name]):
+            known[name] = usage._replace(dense_because="a fixed transform or filter bank")
     aliases = {name: usage.layer for name, usage in known.items() if usage.layer}
     manifest = next((entry.value for entry in model.metadata_props if entry.key == MANIFEST_KEY), None)
 

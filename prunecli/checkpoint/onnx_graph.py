@@ -1,5 +1,6 @@
 """What an ONNX graph does with each of its stored tensors."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,7 +8,11 @@ from prunecli.checkpoint.table import Usage
 from prunecli.checkpoint.tensor import Shape
 
 _PRODUCTS = ("MatMul", "Gemm")
-_MAX_HOPS = 8
+_PASSING = ("Transpose", "Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear")
+_MAX_HOPS = 16
+# torch's exporters keep the state dict's names, and number what they compute from those tensors.
+_NUMBERED = re.compile(r"(onnx::)?\w+_\d+|\d+|/.*|permute|transpose|t")
+Calls = tuple[Any, ...]  # the nodes that have called local functions, outermost first
 
 
 def nodes_of(graph: Any) -> Iterator[Any]:
@@ -36,26 +41,8 @@ def stored_tensors(model: Any) -> Iterator[tuple[str | None, Any]]:
 
 
 def usages(model: Any, shapes: Mapping[str, Shape]) -> dict[str, Usage]:
-    nodes = list(nodes_of(model.graph))
-    readers: dict[str, list[tuple[Any, int]]] = {}
-    for node in nodes:
-        for position, name in enumerate(node.input):
-            readers.setdefault(name, []).append((node, position))
-
-    def uses(name: str, axes: list[int], hops: int = 0) -> Iterator[tuple[Any, Usage]]:
-        """`axes` are the stored tensor's, in the order that the value called `name` has them."""
-        for node, position in readers.get(name, ()):
-            attributes = {attribute.name: attribute for attribute in node.attribute}
-            if node.op_type in ("Transpose", "Identity", "Cast") and node.output and hops < _MAX_HOPS:
-                order = list(attributes["perm"].ints) if "perm" in attributes else list(range(len(axes)))[::-1]
-                is_turned = node.op_type == "Transpose" and sorted(order) == sorted(axes)
-                yield from uses(node.output[0], [axes[i] for i in order] if is_turned else axes, hops + 1)
-            elif node.op_type not in ("Shape", "Size"):
-                yield node, _usage(node, position, attributes, axes)
-
-    found = {
-        name: list(uses(name.rstrip("'"), list(range(len(shape))))) for name, shape in shapes.items() if len(shape) > 1
-    }
+    flow, nodes = _Flow(model), list(nodes_of(model.graph))
+    found = {name: list(flow.uses_of(name.rstrip("'"), len(shape))) for name, shape in shapes.items() if len(shape) > 1}
     tables = {shapes[name] for name, own in found.items() if any(usage.types == ("Embedding",) for _, usage in own)}
     last = next((node for node in reversed(nodes) if node.op_type in _PRODUCTS), None)
     result = {}
@@ -69,8 +56,60 @@ def usages(model: Any, shapes: Mapping[str, Shape]) -> dict[str, Usage]:
             and (shapes[name][usage.output_axis], shapes[name][usage.axis]) in tables
         ):
             usage = usage._replace(dense_because="a language model's output head")
+        elif model.producer_name == "pytorch" and not ("weight" in name or _NUMBERED.fullmatch(name.rstrip("'"))):
+            usage = usage._replace(dense_because=usage.dense_because or "a buffer, or a parameter of no known layer")
         result[name] = usage
     return result
+
+
+def _function_id(node: Any) -> tuple[str, str, str]:
+    """Of a local function, or of a node that may call one."""
+    return node.domain, getattr(node, "op_type", None) or node.name, node.overload
+
+
+class _Flow:
+    """Follows a stored tensor to the nodes that compute with it, into and out of local functions."""
+
+    def __init__(self, model: Any) -> None:
+        self.functions = {_function_id(function): function for function in model.functions}
+        self.readers: dict[tuple[Any, str], list[tuple[Any, int]]] = {}  # by function, or None, and value
+        self.callers: dict[Any, Any] = {}
+        self.homes: dict[str, list[Any]] = {}  # by constant, the functions that hold one of that name
+        for scope, body in ((None, model.graph), *self.functions.items()):
+            for node in nodes_of(body):
+                self.callers.setdefault(_function_id(node), node)
+                for position, name in enumerate(node.input):
+                    self.readers.setdefault((scope, name), []).append((node, position))
+                for name in node.output if scope and node.op_type == "Constant" else ():
+                    self.homes.setdefault(name, []).append(scope)
+
+    def uses_of(self, name: str, rank: int) -> Iterator[tuple[Any, Usage]]:
+        starts = [(), *((self.callers[scope],) for scope in self.homes.get(name, ()) if scope in self.callers)]
+        return (use for calls in starts for use in self._uses(name, list(range(rank)), calls, 0))
+
+    def _uses(self, name: str, axes: list[int], calls: Calls, hops: int) -> Iterator[tuple[Any, Usage]]:
+        """`axes` are the stored tensor's, in the order that the value called `name` has them."""
+        scope = _function_id(calls[-1]) if calls else None
+        for inner, outer in zip(self.functions[scope].output, calls[-1].output, strict=False) if scope else ():
+            if inner == name and hops < _MAX_HOPS:
+                yield from self._uses(outer, axes, calls[:-1], hops + 1)
+        for node, position in self.readers.get((scope, name), ()):
+            attributes, function = _attributes(node, calls), self.functions.get(_function_id(node))
+            if function and position < len(function.input) and hops < _MAX_HOPS:
+                yield from self._uses(function.input[position], axes, (*calls, node), hops + 1)
+            elif node.op_type in _PASSING and not position and node.output and hops < _MAX_HOPS:
+                order = list(attributes["perm"].ints) if "perm" in attributes else list(range(len(axes)))[::-1]
+                is_turned = node.op_type == "Transpose" and sorted(order) == sorted(axes)
+                yield from self._uses(node.output[0], [axes[i] for i in order] if is_turned else axes, calls, hops + 1)
+            elif node.op_type not in ("Shape", "Size", "CastLike"):
+                yield node, _usage(node, position, attributes, axes)
+
+
+def _attributes(node: Any, calls: Calls) -> dict[str, Any]:
+    """Inside a function, an attribute may stand for one of the caller's."""
+    given = _attributes(calls[-1], calls[:-1]) if calls else {}
+    named = {own.name: given.get(own.ref_attr_name) if own.ref_attr_name else own for own in node.attribute}
+    return {name: attribute for name, attribute in named.items() if attribute is not None}
 
 
 def _usage(node: Any, position: int, attributes: Mapping[str, Any], axes: list[int]) -> Usage:

@@ -8,8 +8,11 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
+from prunecli.checkpoint.manifest import Manifest
+from prunecli.checkpoint.onnx_file import set_manifest
 from prunecli.checkpoint.onnx_graph import nodes_of
 from prunecli.deploy.program import WRAPPED, Program, Tensors, exporting
 from prunecli.deploy.runtime import open_session
@@ -50,13 +53,9 @@ def write_onnx(program: Program, path: Path) -> None:
         )
         is_large = sum(tensor.nbytes for tensor in program.exported.state_dict.values()) > _ONE_FILE_BYTES
         graph = converted.model.graph
-        names: dict[str, str] = {}
-        for value, name in zip(graph.inputs, program.input_names, strict=True):
-            for size, meaning in zip(value.shape, ("batch", "sequence"), strict=False):
-                if not isinstance(size, int):
-                    names.setdefault(str(size), f"{name}_{meaning}" if meaning in names.values() else meaning)
-        for value in list(graph.initializers.values()):
-            value.name = value.name.removeprefix(WRAPPED)
+        pairs = (zip(value.shape, own, strict=True) for value, own in zip(graph.inputs, program.shapes, strict=True))
+        names = {str(size): name for sizes in pairs for size, name in sizes if isinstance(name, str)}
+        _name_weights(graph, program)
         converted.save(path, external_data=is_large)
     model = onnx.load(path, load_external_data=False)
     for node in nodes_of(model.graph):
@@ -65,7 +64,26 @@ def write_onnx(program: Program, path: Path) -> None:
         for dimension in value.type.tensor_type.shape.dim:
             if dimension.dim_param in names:
                 dimension.dim_param = names[dimension.dim_param]
+    set_manifest(model, Manifest().dumps())
     path.write_bytes(model.SerializeToString())
+
+
+def _name_weights(graph: Any, program: Program) -> None:
+    """The exporter numbers the matrices that it transposes. Their names tell a layer's weight from a buffer."""
+    stored = {**program.exported.state_dict, **program.exported.constants}
+    sources: dict[bytes, str] = {}
+    for name, tensor in stored.items():
+        if torch.is_tensor(tensor) and tensor.ndim == 2 and tensor.dtype != torch.bfloat16:
+            sources.setdefault(_border(tensor.detach().cpu().numpy()), name.removeprefix(WRAPPED))
+    for value in list(graph.initializers.values()):
+        name = value.name.removeprefix(WRAPPED)
+        if value.name not in stored and len(value.const_value.shape) == 2:
+            name = sources.get(_border(value.const_value.numpy().T), name)
+        value.name = value.name if name in graph.initializers else name
+
+
+def _border(matrix: Any) -> bytes:
+    return np.concatenate([matrix[:1], matrix[-1:]]).tobytes() + str(matrix.shape).encode()
 
 
 def onnx_function(path: Path) -> Any:
@@ -102,11 +120,25 @@ def check_survival(before: Sequence[TensorReport], after: Sequence[TensorReport]
         )
 
 
-def trtexec_line(path: Path, program: Program, is_sparse: bool) -> str:
-    words = ["trtexec", f"--onnx={path}", f"--saveEngine={path.with_suffix('.engine')}", "--fp16"]
+def trtexec_line(path: Path, program: Program, is_sparse: bool, longest_text: int) -> str:
+    """For TensorRT 10 and 11. The engine computes in the graph's own types."""
+    words = ["trtexec", f"--onnx={path}", f"--saveEngine={path.with_suffix('.engine')}", "--stronglyTyped"]
     words += ["--sparsity=enable"] * is_sparse
-    for flag, batch in (("min", 1), ("opt", 8), ("max", 32)) if program.is_dynamic else ():
-        named = zip(program.input_names, program.cases[0].inputs, strict=True)
-        shapes = (f"{name}:{'x'.join(map(str, (batch, *t.shape[1:])))}" for name, t in named if t.shape[:1] == (2,))
+
+    def extent(tensor: torch.Tensor, axis: int, size: int | str) -> tuple[int, ...]:
+        """The least, the usual and the most."""
+        traced = tensor.shape[axis]
+        if isinstance(size, int) or not axis:
+            return (size,) * 3 if isinstance(size, int) else (1, 8, 32)
+        return (
+            (traced // 2, traced, 10 * traced) if tensor.is_floating_point() else (1, traced, max(traced, longest_text))
+        )
+
+    for index, flag in enumerate(("min", "opt", "max")) if program.is_dynamic else ():
+        shapes = (
+            f"{name}:{'x'.join(str(extent(tensor, *pair)[index]) for pair in enumerate(shape))}"
+            for name, tensor, shape in zip(program.input_names, program.cases[0].inputs, program.shapes, strict=True)
+            if any(isinstance(size, str) for size in shape)
+        )
         words.append(f"--{flag}Shapes={','.join(shapes)}")
     return shlex.join(words)

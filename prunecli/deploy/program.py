@@ -4,7 +4,7 @@ import inspect
 import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from io import StringIO
@@ -15,9 +15,9 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from prunecli.channels.trace import inference
-from prunecli.errors import InputError, PruneError
-from prunecli.models import huggingface
-from prunecli.models.inputs import Inputs, map_tensors, takes_tokens, tensors_in
+from prunecli.deploy import examples
+from prunecli.errors import InputError, PruneError, raise_if_exhausted, trying
+from prunecli.models.inputs import Inputs, map_tensors, tensors_in
 from prunecli.models.model import Model
 from prunecli.training.evaluation import keeping_modes
 from prunecli.usercode import blame
@@ -41,6 +41,7 @@ class Program:
     cases: Sequence[Case]  # the first is the one that was traced
     is_dynamic: bool
     has_fixed_length: bool  # although the model itself takes text of any
+    shapes: tuple[tuple[int | str, ...], ...]  # of the inputs, with a name for each size that may vary
 
 
 class Plain(nn.Module):
@@ -99,7 +100,8 @@ def capture(model: Model) -> Program:
 
 
 def _capture(model: Model) -> Program:
-    module, example = model.module.eval(), _example(model, 2, 0)
+    module, tokenizer = model.module.eval(), examples.tokenizer_of(model)
+    example = examples.example(model, tokenizer, 2, 0)
     plain = Plain(module, example).eval()
 
     def case(inputs: Inputs) -> Case:
@@ -108,20 +110,19 @@ def _capture(model: Model) -> Program:
             return Case(tensors, list(tensors_in(plain(*(tensor.clone() for tensor in tensors)))))
 
     try:
-        cases = [case(example), case(_example(model, 1, 1)), case(_example(model, 3, 2))]
-    except Exception:  # its own code fixes the batch size
+        cases = [case(example), *(case(examples.example(model, tokenizer, size, size)) for size in (1, 3))]
+    except Exception as error:  # its own code fixes the batch size
+        raise_if_exhausted(error)
         with blame("Running the model (see --input-shape, or model.example_inputs in the spec)"):
             cases = [case(model.inputs())]
     tensors, is_dynamic = cases[0].inputs, len(cases) > 1
-    is_text = takes_tokens(module)
-    if is_text and is_dynamic:
-        with suppress(Exception):
-            cases.append(case(_shortened(example)))
+    varying = examples.lengths_vary(model, example) if is_dynamic else [False] * len(tensors)
+    with trying():
+        cases += [case(examples.shortened(example))] if any(varying) else []
+    varying = [varies and len(cases) > 3 for varies in varying]
     shapes = tuple(
-        {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if len(cases) > 3 and tensor.ndim == 2 else {})
-        if is_dynamic and tensor.shape[:1] == (2,)
-        else None
-        for tensor in tensors
+        {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if varies else {}) if is_dynamic and tensor.shape[:1] == (2,) else None
+        for tensor, varies in zip(tensors, varying, strict=True)
     )
     # Unwrapped, the weights keep their names.
     with inference():
@@ -137,6 +138,7 @@ def _capture(model: Model) -> Program:
         try:
             exported = export(strict=False)
         except Exception as error:
+            raise_if_exhausted(error)
             try:  # it reads the code itself, and so knows `len(x)` for the batch size
                 exported = export(strict=True)
             except Exception:
@@ -144,55 +146,39 @@ def _capture(model: Model) -> Program:
     for graph in (m.graph for m in exported.graph_module.modules() if isinstance(m, torch.fx.GraphModule)):
         for node in graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds paths and lines of the user's code
-    if has_fixed_length := len(cases) > 3 and not _is_dynamic(exported, 1):
+    input_names = _names(
+        [str(k) for k, value in example.kwargs.items() if torch.is_tensor(value)], "input", len(tensors)
+    )
+    named = _named_shapes(exported, input_names)
+    if has_fixed_length := any(varies and type(shape[1]) is int for varies, shape in zip(varying, named, strict=True)):
         cases.pop()
-    input_names = [str(name) for name in example.kwargs if torch.is_tensor(example.kwargs[name])]
+    with blame("Running the model on its tokenizer's output"):
+        cases += map(case, examples.real_pairs(tokenizer, example, len(cases) < 4)) if is_dynamic else ()
     output_names = [str(name) for name in _plain(output)] if isinstance(output, Mapping) else []
     return Program(
         exported,
-        _names(input_names, "input", len(tensors)),
+        input_names,
         _names(output_names, "output", len(cases[0].outputs)),
         cases,
         is_dynamic,
         has_fixed_length,
+        named,
     )
 
 
-def _shortened(text: Inputs) -> Inputs:
-    """A decoder's text by more than the encoder's, since the two need not be equally long."""
-
-    def cut(value: Any, count: int) -> Any:
-        return map_tensors(value, lambda tensor: tensor[:, :-count].contiguous() if tensor.ndim == 2 else tensor)
-
-    return Inputs(
-        cut(text.args, 1), {key: cut(value, 1 + key.startswith("decoder")) for key, value in text.kwargs.items()}
-    )
-
-
-def _is_dynamic(exported: ExportedProgram, axis: int) -> bool:
+def _named_shapes(exported: ExportedProgram, input_names: Sequence[str]) -> tuple[tuple[int | str, ...], ...]:
+    """Sizes that must be equal get one name."""
     given = [node.meta["val"] for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs]
-    return all(tensor.ndim != 2 or isinstance(tensor.shape[axis], torch.SymInt) for tensor in given)
+    names: dict[str, str] = {}
+    for tensor, name in zip(given, input_names, strict=True):
+        for size, meaning in zip(tensor.shape, ("batch", "sequence"), strict=False):
+            if not str(size).isdecimal():
+                names.setdefault(str(size), f"{name}_{meaning}" if meaning in names.values() else meaning)
+    return tuple(tuple(names.get(str(size)) or int(size) for size in tensor.shape) for tensor in given)
 
 
 def _names(known: list[str], stem: str, count: int) -> list[str]:
     return known if len(known) == count else [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
-
-
-def _example(model: Model, batch: int, seed: int) -> Inputs:
-    """A text encoder also gets an attention mask, without which it could not take padded batches."""
-    inputs = model.inputs(batch, seed) if model.examples is None else model.inputs().with_batch(batch)
-    takes_mask = "attention_mask" in inspect.signature(model.module.forward).parameters
-    if (
-        model.examples is not None
-        or "input_ids" not in inputs.kwargs
-        or not takes_mask
-        or huggingface.is_causal(model.module)
-    ):
-        return inputs
-    tokens = inputs.kwargs["input_ids"]
-    mask = torch.ones_like(tokens)
-    mask[0, max(tokens.shape[1] // 2, 1) :] = 0
-    return Inputs((), {"input_ids": tokens, "attention_mask": mask, **inputs.kwargs})
 
 
 @contextmanager
@@ -207,6 +193,7 @@ def exporting(exporter: str) -> Iterator[None]:
     except (OSError, PruneError):
         raise
     except Exception as error:
+        raise_if_exhausted(error)
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__

@@ -23,7 +23,14 @@ def open_session(path: Path, threads: int | None, device: str) -> Any:
     # Threads that spin on after a run would slow the other model's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     with blame(f"Opening {path.name} in ONNX Runtime"):
-        return runtime.InferenceSession(path, options, providers=[provider])
+        session = runtime.InferenceSession(path, options, providers=[provider])
+    session.disable_fallback()
+    return session
+
+
+def device_of(session: Any) -> str:
+    """A build with CUDA lists it even where its libraries are missing, and then runs on the CPU."""
+    return "cuda" if session.get_providers()[0] == "CUDAExecutionProvider" else "cpu"
 
 
 def random_feed(session: Any, batch: int | None, shapes: Sequence[Shape]) -> dict[str, Any]:

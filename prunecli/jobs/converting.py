@@ -37,6 +37,8 @@ def convert(
     quiet: bool,
 ) -> tuple[int, Exported, tuple[str, ...]]:
     """Returns the size of the weights as written, what was written, and notes."""
+    if settings.apex_masks and model:
+        checkpoint = _with_tied_keys(checkpoint, model)
     layers = plan(checkpoint, selection, Structured(2, 4), {})
     patterns = {row.name: row.pattern for row in measured.tensors}
     packings, notes = packings_for(layers, patterns), list[str]()
@@ -84,6 +86,16 @@ def convert(
     with progress("Writing", sum(task.size for task in tasks), quiet) as advance:
         run_tasks(tasks, advance)
     return outputs.finish(draft, staged, destination, manifest), exported, tuple(notes)
+
+
+def _with_tied_keys(checkpoint: Checkpoint, model: "Model") -> Checkpoint:
+    """`save_pretrained` leaves out a tied head, which a strict `load_state_dict` wants."""
+    from prunecli.models.binding import tensors_of
+
+    state_dict, keys, tensors = only_state_dict(checkpoint), model.copies[0].keys, tensors_of(model.module)
+    saved = {tensors[key]: state_dict.tensors[name] for key, name in keys.items()}
+    tied = {key: saved[tensor] for key, tensor in tensors.items() if key not in keys and tensor in saved}
+    return replace(checkpoint, state_dicts=(replace(state_dict, tensors={**state_dict.tensors, **tied}),))
 
 
 def _timm_config(checkpoint: Checkpoint, model: "Model | None") -> Mapping[str, Any]:

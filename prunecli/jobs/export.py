@@ -10,7 +10,7 @@ from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
 from prunecli.jobs.common import choose_source, find_spec, protect_inputs
 from prunecli.jobs.converting import convert
-from prunecli.jobs.modelling import ModelFlags, model_of, model_settings, optional_model, with_model
+from prunecli.jobs.modelling import ModelFlags, model_of, model_settings, names_its_model, optional_model, with_model
 from prunecli.jobs.output import naming, with_left_out
 from prunecli.jobs.report import describe
 from prunecli.reporting.report import Report
@@ -59,8 +59,8 @@ def export(
         is_graph = destination.form in ("onnx", "pt2")
         if is_graph:
             model = model_of(opened, source, described, copies_live=True)
-        else:  # a file needs its model only to become a folder
-            model = optional_model(opened, source, described, is_needed=False)
+        else:  # ASP goes by the layers' classes
+            model = optional_model(opened, source, described, settings.apex_masks and names_its_model(opened))
         opened, macs, macs_notes = with_model(opened, model)
         before = describe(opened, selection, quiet)
         assert before.totals

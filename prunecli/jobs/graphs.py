@@ -9,7 +9,9 @@ import torch
 from torch.nn.utils import prune
 
 from prunecli.checkpoint.destination import Destination, publish_with_data
+from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.reader import open_checkpoint
+from prunecli.checkpoint.torch_zip import MANIFEST_RECORD
 from prunecli.deploy.onnx_model import check_survival, for_onnx, onnx_function, trtexec_line, write_onnx
 from prunecli.deploy.program import capture, exporting, largest_error
 from prunecli.jobs.output import stage_for
@@ -18,6 +20,8 @@ from prunecli.models.model import Model
 from prunecli.pattern import parse_structured
 from prunecli.reporting.report import Exported, Report
 from prunecli.spec import ReportSpec
+
+_LONGEST_TEXT = 512  # that the TensorRT line provides for
 
 
 def export_graph(
@@ -31,12 +35,12 @@ def export_graph(
         if dry_run
         else stage_for(destination, resources)
     )
-    exported = Exported(destination.form, inputs=tuple(program.input_names), dynamic_batch=program.is_dynamic)
+    exported = Exported(destination.form, 0, tuple(program.input_names), program.is_dynamic, shapes=program.shapes)
     if destination.form == "pt2":
         if model.examples is not None:
             program.exported.example_inputs = None  # they may be the user's own data
         with exporting("torch.export"):
-            torch.export.save(program.exported, staged)
+            torch.export.save(program.exported, staged, extra_files={MANIFEST_RECORD: Manifest().dumps()})
             loaded = torch.export.load(staged).module()
         exported = replace(exported, largest_error=largest_error(program.cases, loaded, "The saved program"))
     else:
@@ -47,7 +51,8 @@ def export_graph(
         check_survival([row for row in measured.tensors if row.name.startswith(prefix)], rows)
         sparse = sum(bool(parse_structured(row.pattern or "")) for row in rows)
         is_two_of_four = any((row.pattern or "").startswith(("m4n2", "m4n1")) for row in rows)
-        line = trtexec_line(destination.path, program, is_two_of_four)
+        limits = (model.config.get(key) for key in ("max_target_positions", "max_position_embeddings", "n_positions"))
+        line = trtexec_line(destination.path, program, is_two_of_four, min([*filter(None, limits), _LONGEST_TEXT]))
         exported = replace(exported, largest_error=error, sparse_tensors=sparse, trtexec=line)
         if not sparse and any(parse_structured(row.pattern or "") for row in measured.tensors):
             notes.append(
@@ -55,7 +60,8 @@ def export_graph(
             )
         if is_two_of_four:
             notes.append(
-                "2:4 gains nothing in ONNX Runtime or on a CPU. TensorRT uses it on NVIDIA GPUs from Ampere on."
+                "2:4 gains nothing in ONNX Runtime or on a CPU. TensorRT uses it on NVIDIA GPUs from Ampere on, "
+                "in a graph exported with --dtype float16."
             )
     if not program.is_dynamic:
         notes.append("The model's own code runs at one batch size only, so the export's is fixed too.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.deploy.runtime import open_session, random_feed
+from prunecli.deploy.runtime import device_of, open_session, random_feed
 from prunecli.deploy.timing import time_in_turns
 from prunecli.errors import InputError
 from prunecli.reporting.report import Latency
@@ -105,5 +105,5 @@ def _in_onnx_runtime(
     return Timed(
         lambda: session.run(None, feed),
         () if first is None else first.shape,
-        "cuda" if device.startswith("cuda") else "cpu",
+        device_of(session),
     )

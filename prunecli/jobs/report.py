@@ -19,7 +19,7 @@ from prunecli.reporting.checks import check_density, check_drop, check_latency, 
 from prunecli.reporting.pictures import pictures_of
 from prunecli.reporting.report import Check, Report
 from prunecli.sparsity import sweep
-from prunecli.sparsity.plan import plan, require_coverage
+from prunecli.sparsity.plan import plan, require_coverage, unjudged
 from prunecli.sparsity.survey import USUAL_GROUPS
 from prunecli.spec import PathLike, ReportSpec, Section, Selection, inherit, override
 
@@ -157,9 +157,9 @@ def describe(checkpoint: Checkpoint, settings: ReportSpec, quiet: bool) -> Repor
         checks.append(check_pattern(measured, pattern, totals.parameters))
     if settings.max_density is not None:
         checks.append(check_density(measured, settings.max_density, totals.parameters))
-    unseen = density.unmeasured(checkpoint, has_key=settings.key is not None) if not settings.include else ()
-    if unseen:
-        detail = f"; it cannot read {some_of(unseen, 3)}. Move that away, or choose what to check with --include"
+    unseen = [*density.unmeasured(checkpoint, settings.key is not None), *unjudged(layers)] if checks else []
+    if unseen and not settings.include:
+        detail = f"; it cannot judge {some_of(unseen, 3)}. Choose what to check with --include"
         checks = [replace(check, passed=False, detail=check.detail + detail) for check in checks]
     return Report(
         "report",

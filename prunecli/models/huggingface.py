@@ -47,10 +47,13 @@ def _is_causal_class(kind: type) -> bool:
     return any(base.__name__.endswith(("ForCausalLM", "LMHeadModel")) for base in kind.__mro__)
 
 
+def has_tokenizer(source: str | Path | None) -> bool:
+    return bool(source and (str(source).startswith(hub.SCHEME) or any(Path(source).glob("*token*"))))
+
+
 def load_tokenizer(source: str | Path | None) -> Any:
     """From a folder, or from `hf://org/name`."""
-    has_files = source and (str(source).startswith("hf://") or any(Path(source).glob("*token*")))
-    if not source or not has_files:
+    if not has_tokenizer(source):
         raise InputError("Text needs a tokenizer, and the model has none. Set data.tokenizer in the spec.")
     transformers = require_package("transformers", "text")
     with blame(f"Loading the tokenizer of {source}"), quietly():

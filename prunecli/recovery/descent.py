@@ -64,7 +64,9 @@ def _reach(weight: torch.Tensor, amplitude: torch.Tensor | None) -> torch.Tensor
     """How far one unit of Adam's moves each weight. For a zero that is nowhere."""
     if weight.ndim == 1:
         return weight.square().mean().sqrt() * 1.0
-    amplitude = weight.new_ones(()) if amplitude is None else amplitude + amplitude.median() / 2 + 1e-12
+    amplitude = weight.new_ones(1) if amplitude is None else amplitude
+    # Most inputs may be silent on a few samples, and their weights must not get unbounded steps.
+    amplitude = amplitude + amplitude[amplitude > 0].median().nan_to_num(1) / 2
     effect = (weight * amplitude).square()
     typical = (effect.sum() / effect.count_nonzero().clamp_min(1)).sqrt()
     return torch.empty_like(weight).copy_((weight != 0) * typical / amplitude)

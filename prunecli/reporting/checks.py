@@ -1,5 +1,6 @@
 """The checks that `report` makes on the weights themselves."""
 
+import math
 import re
 from collections.abc import Mapping
 
@@ -8,7 +9,10 @@ from prunecli.pattern import Structured
 from prunecli.reporting.density import Measured, coverage, share
 from prunecli.reporting.report import Check, Latency
 
-_LOWER_IS_BETTER = re.compile(r"loss|err|nll|perplexity|ppl|(^|_)(r?mse|mae|wer|cer)($|_)", re.IGNORECASE)
+# As whole words, or as the end of one: `logloss` and `top1err`, but neither `glossary` nor `inferred`.
+_LOWER_IS_BETTER = re.compile(
+    r"(loss(es)?|err(ors?)?|perplexity|(?<![a-z])(nll|ppl|r?msl?e|mae|s?mape|wer|cer|kl|fid))(?![a-z])", re.IGNORECASE
+)
 
 
 def check_pattern(measured: Measured, pattern: Structured, parameters: int) -> Check:
@@ -40,6 +44,7 @@ def check_drop(metrics: Mapping[str, float], baseline: Mapping[str, float], limi
     name, drop = next(iter(metrics)), -gain(metrics, baseline)
     passed = drop <= limit + 1e-9
     verdict = f"a drop of {drop:.4g} is {'within' if passed else 'above'} {limit:g}" if drop > 0 else "no drop"
+    verdict = "that cannot be compared" if math.isnan(drop) else verdict
     better = "lower" if _LOWER_IS_BETTER.search(name) else "higher"
     scores = f"{baseline[name]:.5g} -> {metrics[name]:.5g}"
     return Check("max_drop", passed, f"{name} ({better} is better) {scores}; {verdict}")

@@ -1,7 +1,7 @@
 """What a weight is and which axis its inputs run along: from its module if known, else from the file."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class Kind(NamedTuple):
 
 
 UNKNOWN = "not the weight of a Linear, convolution or attention layer"
+_SMALL, _OUTPUT_HEAD = "a vector or a scalar", "a language model's output head"
 LORA = "a LoRA factor: the weight that it is merged into becomes dense"
 
 
@@ -56,7 +57,8 @@ class _Evidence:
 
 def classify(state_dict: StateDict, weights: Sequence[Weight]) -> Iterator[Kind]:
     if (usages := state_dict.usages) is not None:
-        return (_from_graph(usages.get(weight.key, Usage(dense_because="a vector or a scalar"))) for weight in weights)
+        owners = _expert_owners(state_dict.tensors)
+        return (_from_graph(w.key, usages.get(w.key, Usage(dense_because=_SMALL)), owners) for w in weights)
     shapes = {weight.layer_key: weight.values.shape for weight in weights}
     tables: set[Shape] = {
         shape
@@ -65,7 +67,7 @@ def classify(state_dict: StateDict, weights: Sequence[Weight]) -> Iterator[Kind]
     }
     if type(size := state_dict.config.get("vocab_size")) is int:
         tables |= {shape for shape in shapes.values() if shape[:1] == (size,)}
-    owners = frozenset(key.partition("experts.")[0] for key in shapes if "experts." in key)
+    owners = _expert_owners(shapes)
     evidence = _Evidence(
         shapes,
         owners,
@@ -78,8 +80,21 @@ def classify(state_dict: StateDict, weights: Sequence[Weight]) -> Iterator[Kind]
     return (_kind(twins.get(weight.layer_key, weight.layer_key), weight, evidence) for weight in weights)
 
 
-def _from_graph(usage: Usage) -> Kind:
-    reason = usage.dense_because or ("no node reads it" if usage.axis is None else None)
+def _expert_owners(keys: Iterable[str]) -> frozenset[str]:
+    return frozenset(key.partition("experts.")[0] for key in keys if "experts." in key)
+
+
+def _special_role(key: str, expert_owners: frozenset[str]) -> str | None:
+    """Why a Linear of this name stays dense."""
+    prefix = key.removesuffix("weight")
+    owner = re.sub(r"gate\.(wg\.)?$", "", prefix)
+    if re.search(r"(^|[._])(router|shared_expert_gate)\.", prefix) or (owner != prefix and owner in expert_owners):
+        return "an expert router"
+    return _OUTPUT_HEAD if _HEAD.fullmatch(_layer_name(key)) else None
+
+
+def _from_graph(key: str, usage: Usage, expert_owners: frozenset[str]) -> Kind:
+    reason = usage.dense_because or ("no node reads it" if usage.axis is None else _special_role(key, expert_owners))
     return Kind(usage.types, usage.axis, usage.output_axis, False, usage.groups, reason)
 
 
@@ -109,7 +124,7 @@ def _kind(key: str, weight: Weight, evidence: _Evidence) -> Kind:
     if weight.key in evidence.moments and key.rpartition(".")[0] not in weight.state_dict.modules:
         return Kind((), dense_because="optimizer state")
     if len(shape) < 2:
-        return Kind((), dense_because="a vector or a scalar")
+        return Kind((), dense_because=_SMALL)
     path, dot, leaf = key.rpartition(".")
     prefix, name = path + dot, _layer_name(key)
     module = weight.state_dict.modules.get(path)
@@ -133,14 +148,9 @@ def _kind(key: str, weight: Weight, evidence: _Evidence) -> Kind:
     if kind.dense_because or len(shape) > 2:
         return kind
     is_outside_blocks = not re.search(r"(^|\.)\d+\.|att(n|ention)|mlp", path)
-    if _HEAD.fullmatch(name) or (shape in evidence.vocabularies and is_outside_blocks and _MAYBE_HEAD.fullmatch(name)):
-        return kind._replace(dense_because="a language model's output head")
-    owner = re.sub(r"gate\.(wg\.)?$", "", prefix)
-    if re.search(r"(^|[._])(router|shared_expert_gate)\.", prefix) or (
-        owner != prefix and owner in evidence.expert_owners
-    ):
-        return kind._replace(dense_because="an expert router")
-    return kind
+    if shape in evidence.vocabularies and is_outside_blocks and _MAYBE_HEAD.fullmatch(name):
+        return kind._replace(dense_because=_OUTPUT_HEAD)
+    return kind._replace(dense_because=_special_role(key, evidence.expert_owners))
 
 
 def quantization_scale(weight: Weight) -> str | None:

@@ -16,6 +16,8 @@ from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.masks import keep_n_of_m
 from prunecli.workers import Task
 
+_APEX_TYPES = ("Linear", "Conv1d", "Conv2d", "Conv3d", "MultiheadAttention")
+
 
 def packings_for(layers: Sequence[Layer], patterns: Mapping[str, str | None]) -> dict[str, Packing]:
     """By key. `patterns` are the measured ones. A weight that a separate mask prunes is stored dense, and stays so."""
@@ -54,15 +56,24 @@ def _kept(bits: Array, tensor: Tensor, packing: Packing) -> Array:
 
 
 def apex_masks(layers: Sequence[Layer], packings: Mapping[str, Packing], sparse: Collection[str]) -> dict[str, Tensor]:
-    """ASP has a buffer for every eligible weight, pruned or not. `sparse` names those with any pattern of zeros."""
+    """ASP has a buffer for every weight that it can prune, pruned or not. `sparse` names those with any zeros."""
     masks = {}
-    for weight in (layer.weight for layer in layers if layer.pattern or layer.weight.key in packings):
+    for weight in (layer.weight for layer in layers if _has_apex_mask(layer)):
         tensor, packing = weight.values, packings.get(weight.key)
         compute = partial(_mask, tensor, packing, weight.name in sparse and "mask" not in weight.companions)
         storage = Storage(Computed(compute, packing.unit if packing else 1), 0, tensor.numel)
         module, dot, leaf = weight.key.rpartition(".")
         masks[f"{module}{dot}__{leaf}_mma_mask"] = contiguous(storage, dtypes.BY_NAME["bool"], tensor.shape)
     return masks
+
+
+def _has_apex_mask(layer: Layer) -> bool:
+    """By ASP's defaults, which know nothing of heads or routers, and test the sizes of only two types."""
+    values, leaf = layer.weight.values, layer.weight.key.rpartition(".")[2]
+    if not layer.kind.types or layer.kind.types[0] not in _APEX_TYPES or not leaf.endswith("weight"):
+        return False
+    fits = not (values.shape[0] % 8 or values.shape[1] % 16)
+    return bool(values.dtype.layout) and (fits or values.dtype.name not in ("float32", "float16"))
 
 
 def _mask(tensor: Tensor, packing: Packing | None, is_sparse: bool, start: int, stop: int) -> Array:

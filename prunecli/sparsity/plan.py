@@ -71,6 +71,12 @@ def require_coverage(layers: Sequence[Layer], checkpoint: Checkpoint) -> None:
     raise InputError("\n".join(lines))
 
 
+def unjudged(layers: Sequence[Layer]) -> list[str]:
+    """The layers that would have to hold a pattern, but whose stored numbers do not show it, as when quantized."""
+    candidates = (layer for layer in layers if layer.skipped and not (layer.is_excluded or layer.kind.dense_because))
+    return [layer.weight.name for layer in candidates if _storage_obstacle(layer.weight) not in (None, "empty")]
+
+
 def _named(weight: Weight, kind: Kind) -> Named:
     names = [weight.name, weight.key, weight.layer_key]
     if weight.state_dict.place:
