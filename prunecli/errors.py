@@ -9,7 +9,8 @@ EXIT_CHECK_FAILED = 1
 _NO_MEMORY = re.compile(
     r"out of memory|(can't|cannot|failed to) allocate memory|not enough memory|bad_alloc|_ALLOC_FAILED", re.IGNORECASE
 )
-_NO_DISK = re.compile(r"No space left on device|File too large|Disk quota exceeded|PytorchStreamWriter failed writing")
+_NO_DISK = re.compile(r"No space left on device|File too large|Disk quota exceeded")
+_SHORT_WRITE = re.compile(r"PytorchStreamWriter failed writing|inline_container.*unexpected pos")
 
 
 class PruneError(Exception):
@@ -46,8 +47,9 @@ def exhaustion(error: BaseException) -> ExhaustedError | None:
                 f"Out of memory ({text.partition(chr(10))[0][:120] or 'MemoryError'}). "
                 "Lower --batch-size, --samples or --input-shape, or choose another --device."
             )
-        if found := _NO_DISK.search(text):
-            return ExhaustedError(f"Cannot write: {found[0]}. Make room beside the output and in TMPDIR, then retry.")
+        if (found := _NO_DISK.search(text)) or _SHORT_WRITE.search(text):
+            reason = found[0] if found else "the disk is full"
+            return ExhaustedError(f"Cannot write: {reason}. Make room beside the output and in TMPDIR, then retry.")
     return None
 
 

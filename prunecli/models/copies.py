@@ -39,7 +39,7 @@ def find_copies(best: Binding, others: Sequence[Binding]) -> list[Binding]:
         for other in others
         if other.state_dict.folder == best.state_dict.folder
         and 3 * len(other.keys) >= len(best.keys)
-        and all(key in best.keys and other.shape(key) == best.shape(key) for key in other.keys)
+        and all(other.shape(key) == best.shape(key) for key in other.keys if key in best.keys)
     ]
     networks = [binding for binding in (best, *alike) if not _AVERAGE.search(binding.label)]
 

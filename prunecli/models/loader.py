@@ -78,7 +78,7 @@ def open_model(
 
     best, *others = bind(module, checkpoint, by_order=reference == "cfg")
     copies = [best, *find_copies(best, others)]
-    rivals = [other for other in others if other not in copies and len(other.keys) == len(best.keys)]
+    rivals = [other for other in others if other not in copies and len(other.keys) >= len(best.keys)]
     if live is None:
         absent = {key for keys in on_disk.values() for key in keys}
         let_layers_resize(module, best)

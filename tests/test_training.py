@@ -1,0 +1,155 @@
+"""Training and calibration where they once went wrong in silence, and the figures that they report."""
+
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from oracles import Net, save
+from test_calibration import both_ways, error, samples
+from test_channels import Wired
+from test_keeping import stepped
+from test_loading import mlp
+from torch import nn
+
+import prunecli
+from prunecli.errors import exit_code_of, message_of
+from prunecli.pattern import Custom
+from prunecli.training.evaluation import sample_count
+from prunecli.usercode import load_code
+
+
+@pytest.fixture
+def data():
+    x = samples(64, 16)
+    np.savez("x.npz", x=x.numpy(), y=x[:, :8].argmax(1).numpy())
+    return "x.npz"
+
+
+def test_a_module_that_was_frozen_for_inference_trains(data):
+    save(model := mlp().requires_grad_(False))
+
+    def loss(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    prunecli.finetune("model.pt", trust_pickle=True, train=data, loss=loss, steps=2)
+    assert not torch.equal(torch.load("model.tuned.pt", weights_only=False)[0].weight, model[0].weight)
+
+
+@pytest.mark.parametrize("is_pruned", [False, True])
+def test_only_pruned_weights_are_held(data, is_pruned):
+    model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 32), nn.Linear(32, 8))
+    nn.init.eye_(model[1].weight)
+    save(model.state_dict())
+    source = prunecli.sparsify("model.pt", include="0").output if is_pruned else "model.pt"
+    report = prunecli.finetune(source, model=model, train=data, steps=2)
+    assert torch.load(report.output)["1.weight"].all() and report.training.held == ("0.weight",) * is_pruned
+
+
+def late_layer(m, x):
+    m.calls += m.training
+    return m.out(m.late(m.norm(x)) if m.calls > 6 else m.norm(x))
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_sgd_with_a_late_gradient_or_an_overflow_at_the_start(data, precision):
+    model = Wired(late_layer, norm=nn.BatchNorm1d(16), late=nn.Linear(16, 16), out=nn.Linear(16, 8))
+    model.calls, before = 0, model.late.weight.clone()
+    model.out.weight.data *= 3000 if precision == "float16" else 1
+    Path("prunecli.yaml").write_text(f"finetune: {{precision: {precision}}}")
+    assert prunecli.finetune(model, train=data, steps=16).training.optimizer == "sgd"
+    assert all(p.isfinite().all() for p in model.parameters()) and not torch.equal(before, model.late.weight)
+
+
+@pytest.mark.parametrize("step", ["proof", "gradients", "autocast"])
+def test_running_out_of_memory_is_never_worked_around(data, step):
+    def forward(m, x):
+        is_due = {
+            "proof": m.body[0].out_features < 48,
+            "gradients": torch.is_grad_enabled(),
+            "autocast": torch.is_autocast_enabled("cpu"),
+        }
+        if is_due[step]:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return m.body(x)
+
+    Path("prunecli.yaml").write_text("finetune: {precision: bfloat16}")
+    job, options = {
+        "proof": (prunecli.slim, {"keep": 0.5}),
+        "gradients": (prunecli.sparsify, {"calibration": data}),
+        "autocast": (prunecli.finetune, {"train": data}),
+    }[step]
+    with pytest.raises((prunecli.PruneError, torch.OutOfMemoryError)) as failure:
+        job(Wired(forward, body=mlp()), input_shape=(1, 16), **options)
+    assert exit_code_of(failure.value) == 3 and message_of(failure.value).startswith("Out of memory")
+
+
+def test_a_result_that_cannot_be_scored_does_not_pass(data):
+    def metric(model, batch):
+        return 1 / bool(model[0].weight.all())
+
+    report = prunecli.sparsify(mlp(), val=data, metric=metric)
+    assert report.metrics is None and not report.passed
+
+
+def test_wanda_has_a_threshold_for_each_row(data):
+    layer = nn.Linear(16, 8)
+    layer.weight.data *= torch.arange(1, 9)[:, None]
+    prunecli.sparsify(layer, pattern="unstructured", density=0.25, importance="wanda", calibration=data)
+    assert layer.weight.count_nonzero(1).tolist() == [4] * 8
+
+
+def test_one_exact_zero_is_no_mask():
+    dense = mlp()
+    dense[2].weight.data[3, 1] = 0
+    options = {"keep": 0.9, "importance": "l2", "input_shape": (1, 16)}
+    _, repaired, report = both_ways(dense, samples(80, 16), prunecli.slim, **options)
+    assert 1 in report.groups[0].kept and 3 in report.groups[1].kept and repaired[2].weight.all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_inputs_that_the_held_out_samples_leave_silent_get_bounded_steps(seed):
+    torch.manual_seed(seed)
+    dense = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 16))
+    assert error(both_ways(dense, samples(5, 64), effort="default")[1], dense, samples(99, 64, seed=1)) < 1
+
+
+def test_a_mask_function_is_known_again_in_another_process():
+    for name, limit in (("a", 1), ("b", 1), ("c", 2)):
+        Path(f"{name}.py").write_text(f"def mask(weight):\n    return weight > {limit}\n")
+    first, same, edited = (repr(Custom(load_code(f"{name}.py:mask"))) for name in "abc")
+    assert first == same != edited
+
+
+def test_a_dry_runs_size_is_the_outputs():
+    save({"model": (model := Net()).state_dict(), "optimizer": stepped(model)})
+    options = {"model": Net, "input_shape": (1, 3, 8, 8), "keep": 0.8}
+    estimate = prunecli.slim("model.pt", dry_run=True, **options).totals.bytes
+    assert estimate == pytest.approx(Path(prunecli.slim("model.pt", **options).output).stat().st_size, rel=0.2)
+
+
+def test_the_time_taken_includes_the_ranking(data):
+    def slow(weight):
+        time.sleep(0.2)
+        return weight.norm(dim=1)
+
+    report = prunecli.slim(mlp(), keep=0.5, importance=slow, calibration=data, effort="fast", input_shape=(1, 16))
+    assert report.calibration.seconds > 0.4
+
+
+def test_a_dict_batch_counts_its_samples():
+    inputs = {"a": torch.ones(5, 2), "b": torch.ones(5)}
+    assert sample_count(inputs) == sample_count((inputs, torch.ones(5))) == sample_count({"x": inputs}) == 5
+
+
+def test_a_page_holds_no_absolute_path(cli, tmp_path):
+    for name in ("my runs/a", "my runs/b"):
+        Path(name).mkdir(parents=True)
+        save(Net().state_dict(), f"{name}/model.pt")
+    paths = [tmp_path / "my runs" / name for name in ("a/model.pt", "b/model.pt", "b/missing.pt")]
+    assert cli("report", *paths, "--html", "x.html", "--markdown", "x.md").code == 2
+    for text in (Path("x.html").read_text(), Path("x.md").read_text()):
+        assert not re.search(f"{tmp_path.name}|runs", text) and "a/model.pt" in text
