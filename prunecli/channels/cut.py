@@ -115,9 +115,19 @@ def _explanation(graph: Graph, pinned: Mapping[Group, str], measure: str, remedy
         full = np.array([len(group.channels) for group in by_reason[reason]], np.int64)
         return (cost(full) - cost(0 * full)) / max(cost(full), 1)
 
-    lines, remedies = [], [remedy]
-    for reason in sorted(by_reason, key=lambda reason: (reason == OUTPUT, -saving(reason)))[:4]:
+    lines, remedies = _uncuttable(graph), [remedy]
+    for reason in sorted(by_reason, key=lambda reason: (reason == OUTPUT, -saving(reason)))[: 4 - len(lines)]:
         first, *rest = by_reason[reason]
         lines.append(f"  {first.first_layer.tensor}{f' and {len(rest)} more' * bool(rest)}: {pinned[first]}")
         remedies += [lifted for words, lifted in _REMEDIES.items() if re.search(words, reason)]
     return "\n".join([*lines, ", or ".join(dict.fromkeys(remedies)) + "."])
+
+
+def _uncuttable(graph: Graph) -> list[str]:
+    """A line on the weights whose outputs are in no group, such as an LSTM's, if they are much of the model."""
+    cuttable = {axis.tensor for axis in graph.trace.recorder.roles["output"]}
+    sizes = {name: tensor.numel() for name, tensor in graph.trace.tensors.items() if tensor.ndim > 1}
+    names = sorted(sizes.keys() - cuttable, key=lambda name: (-sizes[name], name))
+    if 4 * sum(sizes[name] for name in names) < sum(sizes.values()) or not names:
+        return []
+    return [f"  {names[0]}{f' and {len(names) - 1} more' * (len(names) > 1)}: no rule follows such a layer's channels"]

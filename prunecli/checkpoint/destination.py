@@ -12,9 +12,8 @@ from typing import Literal
 
 from prunecli.checkpoint import hub
 from prunecli.checkpoint.folder import is_foreign
-from prunecli.checkpoint.onnx_file import data_path
 from prunecli.checkpoint.ownership import foreign_part
-from prunecli.checkpoint.table import Checkpoint
+from prunecli.checkpoint.table import Checkpoint, data_path
 from prunecli.errors import ExhaustedError, InputError, PruneError, exhaustion
 
 Form = Literal["same", "safetensors", "torch", "folder", "onnx", "pt2"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from prunecli.checkpoint import onnx_file, safetensors_file, torch_legacy, torch_zip
+from prunecli.checkpoint import safetensors_file, torch_legacy, torch_zip
 from prunecli.checkpoint.media import File, Reopened
 from prunecli.checkpoint.table import WeightsFile
 from prunecli.errors import DamagedError, InputError
@@ -41,6 +41,8 @@ def open_weights(path: Path, resources: ExitStack, stays_open: bool = True) -> W
         elif format_of(head) == "legacy":
             weights = torch_legacy.read(path, file)
         elif head.startswith(b"\x08") and path.suffix.lower() == ".onnx":
+            from prunecli.checkpoint import onnx_file
+
             weights = onnx_file.read(path, file, resources)
         else:
             raise InputError(f"it is {_identify(head)}")

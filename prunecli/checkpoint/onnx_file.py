@@ -14,7 +14,7 @@ from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.fixed_matrices import is_fixed
 from prunecli.checkpoint.media import File, Handle, Storage, in_memory
 from prunecli.checkpoint.onnx_graph import stored_tensors, usages
-from prunecli.checkpoint.table import Layout, StateDict, WeightsFile
+from prunecli.checkpoint.table import Layout, StateDict, WeightsFile, data_path
 from prunecli.checkpoint.tensor import Tensor, contiguous
 from prunecli.errors import DamagedError, InputError
 from prunecli.usercode import require_package
@@ -31,11 +31,6 @@ _TYPES = {
     3: "int8",
 }
 _ALIGNMENT = 4096
-
-
-def data_path(model_path: Path) -> Path:
-    """Where an output's external data goes."""
-    return model_path.parent / f"{model_path.name}.data"
 
 
 def read(path: Path, file: File, resources: ExitStack) -> WeightsFile:

@@ -165,3 +165,8 @@ class Checkpoint:
             file.revised_size or sum(path.stat().st_size for path in (file.path, *file.data_files))
             for file in self.files
         )
+
+
+def data_path(model_path: Path) -> Path:
+    """Where the external data of an ONNX output goes."""
+    return model_path.parent / f"{model_path.name}.data"

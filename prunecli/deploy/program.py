@@ -173,7 +173,8 @@ def _named_shapes(exported: ExportedProgram, input_names: Sequence[str]) -> tupl
     for tensor, name in zip(given, input_names, strict=True):
         for size, meaning in zip(tensor.shape, ("batch", "sequence"), strict=False):
             if not str(size).isdecimal():
-                names.setdefault(str(size), f"{name}_{meaning}" if meaning in names.values() else meaning)
+                is_second = meaning != "batch" and meaning in names.values()
+                names.setdefault(str(size), f"{name}_{meaning}" if is_second else meaning)
     return tuple(tuple(names.get(str(size)) or int(size) for size in tensor.shape) for tensor in given)
 
 

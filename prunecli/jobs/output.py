@@ -8,10 +8,9 @@ from pathlib import Path
 from prunecli.checkpoint.destination import Destination, publish_with_data, staging
 from prunecli.checkpoint.draft import Draft, left_out_of, memory_draft, start_draft
 from prunecli.checkpoint.manifest import Manifest
-from prunecli.checkpoint.onnx_file import data_path
 from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.revision import STALE_OPTIMIZER
-from prunecli.checkpoint.table import Checkpoint
+from prunecli.checkpoint.table import Checkpoint, data_path
 from prunecli.errors import some_of
 from prunecli.progress import progress
 from prunecli.reporting.report import LeftOut, Report

@@ -8,8 +8,6 @@ from pathlib import Path
 
 from prunecli.checkpoint.destination import staging
 from prunecli.errors import InputError
-from prunecli.reporting import html as html_view
-from prunecli.reporting import markdown as markdown_view
 from prunecli.reporting.layout import PAGE_MARK
 from prunecli.reporting.report import Report
 from prunecli.spec import PathLike, load_spec
@@ -40,6 +38,9 @@ def check_pages(
 
 
 def write_pages(reports: Sequence[Report], html: PathLike | None, markdown: PathLike | None) -> None:
+    from prunecli.reporting import html as html_view
+    from prunecli.reporting import markdown as markdown_view
+
     for page, render in ((html, html_view.render), (markdown, markdown_view.render)):
         if page is None:
             continue

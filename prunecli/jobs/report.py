@@ -9,7 +9,6 @@ from prunecli.checkpoint.reader import Source, open_checkpoint
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError, some_of
 from prunecli.jobs.common import choose_source, find_spec
-from prunecli.jobs.latency import measure_latency
 from prunecli.jobs.modelling import borrowed_settings, model_of, open_counterpart, optional_model, with_model
 from prunecli.jobs.pages import check_pages, write_pages
 from prunecli.jobs.validation import Flags, compare, scorable, settings_from
@@ -117,12 +116,15 @@ def report(
             dense = measure(*subjects[1], ReportSpec())
             result, baseline_pair = replace(result, before=dense.totals, metrics_before=dense.metrics), (other, dense)
         if is_timed:
+            from prunecli.jobs.latency import measure_latency
+
             timed = measure_latency(subjects, settings, model_settings, flags.get("batch_size"))
             result = replace(result, latency=timed, notes=(*result.notes, *_speed_notes(result)))
         if pictures or html or markdown:
             result = replace(result, pictures=pictures_of(opened, result, baseline_pair))
     result = replace(result, checks=(*result.checks, *_gates(result, settings)))
-    write_pages([result], html, markdown)
+    if html or markdown:
+        write_pages([result], html, markdown)
     return result
 
 
