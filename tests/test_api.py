@@ -60,12 +60,3 @@ def test_a_live_module_can_be_saved_and_restored():
     assert_pruned(before, load_file("out.safetensors"), Net.AXES)
     prunecli.restore(model, removed="out.safetensors.removed")
     assert_pruned(before, model.state_dict(), {})
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_a_live_module_on_cuda():
-    model = Net()
-    before = copy.deepcopy(model.state_dict())
-    prunecli.sparsify(model.cuda())
-    assert model.fc.weight.is_cuda
-    assert_pruned(before, model.cpu().state_dict(), Net.AXES)

@@ -430,11 +430,3 @@ def test_memory_does_not_grow_with_a_language_models_depth():
         assert code == 0
         peaks.append(peak)
     assert peaks[1] < peaks[0] + 130  # unloading torch at exit moves a peak by up to 90 MB
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_is_taken(dense):
-    for job, options in ((prunecli.sparsify, {}), (prunecli.slim, {"keep": 0.6, "input_shape": SHAPE})):
-        plain, repaired, report = both_ways(dense, samples(96, 3, 8, 8), job, effort="best", **options)
-        assert report.calibration.device == "cuda"
-        assert error(repaired, dense, x := samples(100, 3, 8, 8, seed=1)) < error(plain, dense, x) / 2

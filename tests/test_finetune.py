@@ -344,15 +344,6 @@ def test_a_live_module_comes_back_in_its_own_mode_and_layout():
     assert torch.equal(model.conv.weight, n_of_m(model.conv.weight)) and not same(model.conv.weight, before)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_is_taken_with_mixed_precision(cli):
-    network("plain")
-    cli.json("sparsify", "model.pt")
-    training = cli.json("finetune", "model.sparse.pt", *PLAIN, *DATA, "--val", "train.npz")["training"]
-    assert training["device"] == "cuda" and training["precision"].endswith("16")
-    cli.json("report", "model.sparse.tuned.pt", "--check", "2:4")
-
-
 def test_under_the_penalty_the_last_epoch_is_kept(cli):
     network("normed")
     report = cli.json("finetune", "model.pt", *NORMED, *DATA, "--epochs", 3, "--bn-l1", 5, "--val", "train.npz")

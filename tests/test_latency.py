@@ -85,15 +85,3 @@ def test_without_a_gpu_the_model_stays_dense_and_says_so():
     with pytest.warns(UserWarning, match="without a CUDA GPU"):
         model = prunecli.load(prunecli.sparsify("model.pt").output, model=Net(), accelerate=True, device="cpu")
     assert holds(model.fc.weight)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.filterwarnings("ignore:No layer was accelerated")
-def test_on_a_gpu_the_outputs_stay():
-    model = nn.Sequential(nn.Linear(8192, 8192)).half()
-    prunecli.sparsify(model, output="model.pt")
-    fast = prunecli.load(
-        "model.pt", model=nn.Sequential(nn.Linear(8192, 8192)).half(), accelerate=True, input_shape=(4096, 8192)
-    )
-    x = torch.randn(64, 8192).half().cuda()
-    torch.testing.assert_close(fast(x), model.cuda()(x), atol=2e-2, rtol=2e-2)

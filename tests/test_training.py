@@ -153,3 +153,15 @@ def test_a_page_holds_no_absolute_path(cli, tmp_path):
     assert cli("report", *paths, "--html", "x.html", "--markdown", "x.md").code == 2
     for text in (Path("x.html").read_text(), Path("x.md").read_text()):
         assert not re.search(f"{tmp_path.name}|runs", text) and "a/model.pt" in text
+
+
+def test_a_forward_that_keeps_values_on_its_module_is_not_calibrated_wrongly(data):
+    def forward(m, x):
+        m.skipped = x[:, :8]
+        return m.body(x) + m.skipped
+
+    with pytest.raises(prunecli.InputError, match="local variables"):
+        prunecli.sparsify(Wired(forward, body=mlp()), calibration=data)
+    noisy = Wired(lambda m, x: m.body(x) + 0.01 * torch.randn(len(x), 8), body=mlp())
+    first = prunecli.sparsify(noisy, calibration=data, effort="fast").calibration.layers[0]
+    assert first.error < first.error_before

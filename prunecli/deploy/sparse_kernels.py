@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from prunecli.deploy.timing import time_in_turns
+from prunecli.errors import raise_if_exhausted
 from prunecli.models.inputs import Inputs
 
 Convert = Callable[[torch.Tensor], torch.Tensor]
@@ -74,7 +75,8 @@ def _trial(layer: nn.Linear, shape: torch.Size, convert: Convert) -> str | None:
     try:
         sparse = convert(dense)
         actual, expected = run(sparse).float(), run(dense).float()
-    except (RuntimeError, ValueError):
+    except (RuntimeError, ValueError) as error:
+        raise_if_exhausted(error)
         return "the sparse kernel refuses it"
     if not torch.dist(actual, expected) <= 0.02 * expected.norm():
         return "the sparse kernel gives other results"

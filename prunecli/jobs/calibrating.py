@@ -40,10 +40,12 @@ def prepare(
     if model is None or data.calibration is None:
         return None
     from prunecli.data.reference import open_data
+    from prunecli.models.huggingface import is_hugging_face
     from prunecli.models.state import require_plain_weights
     from prunecli.recovery.agreement import prediction_of
     from prunecli.recovery.calibration import Setting, computing
     from prunecli.recovery.effort import EFFORTS
+    from prunecli.recovery.isolation import require_isolated_passes
     from prunecli.recovery.samples import draw
     from prunecli.recovery.survey import affordable, take_survey
     from prunecli.training.familiarity import require_familiar
@@ -58,6 +60,8 @@ def prepare(
         if data.samples is None and (count := affordable(samples, survey)) < samples.count:
             samples = draw(source, count, data.batch_size, effort, pruning.seed or 0)
             survey = take_survey(model, samples, model_settings)
+        if not is_hugging_face(model.module):  # those keep nothing, and may be too large to hold
+            require_isolated_passes(model, survey.runner, samples)
         seconds, prediction = time.perf_counter() - start, prediction_of(model, source, data.task)
         return Setting(samples, survey, effort, quiet, seconds, tuple(source.notes), prediction)
 
