@@ -164,4 +164,4 @@ def test_a_forward_that_keeps_values_on_its_module_is_not_calibrated_wrongly(dat
         prunecli.sparsify(Wired(forward, body=mlp()), calibration=data)
     noisy = Wired(lambda m, x: m.body(x) + 0.01 * torch.randn(len(x), 8), body=mlp())
     first = prunecli.sparsify(noisy, calibration=data, effort="fast").calibration.layers[0]
-    assert first.error < first.error_before
+    assert first.error < first.before
