@@ -195,6 +195,7 @@ class DataSpec(Settings):
     classes: Any = field(default=None, metadata=_PATH)
     metric: str | Callable[..., Any] | None = field(default=None, metadata=_CODE)
     task: str | None = None
+    output: str | None = None
     batch_size: int | None = None
     workers: int | None = None
     seq_len: int | None = None

@@ -121,3 +121,14 @@ def test_apex_masks_are_on_the_layers_that_asp_prepares(cli):
     for source, model in (("lm", llama(1)), ("model.pt", decoder)):
         cli.json("export", cli.json("sparsify", source)["output"], "--apex-masks", "-o", "apex.pt", "--force")
         assert not any(prepared_as_by_asp(model).load_state_dict(torch.load("apex.pt")))
+
+
+def test_an_export_that_was_edited_is_not_replaced(cli):
+    call = {"input_shape": (1, 16), "output": "x.onnx", "force": True}
+    for _ in range(2):
+        prunecli.export(nn.Linear(16, 8), **call)
+    graph = onnx.load("x.onnx")
+    graph.graph.node.append(helper.make_node("Softmax", ["output"], ["probabilities"]))
+    onnx.save(graph, "x.onnx")
+    with pytest.raises(prunecli.InputError, match="will not be replaced"):
+        prunecli.export(nn.Linear(16, 8), **call)

@@ -3,11 +3,13 @@
 import copy
 import json
 import os
+import pickle
 import resource
 import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections import OrderedDict
 from pathlib import Path
 
@@ -292,3 +294,32 @@ def test_a_second_run_to_one_output_is_refused(cli):
     np.savez("x.npz", x=np.ones((16, 3, 8, 8), "f"), y=np.zeros(16, int))
     with claimed(Path("model.tuned.pt")):
         cli.fails("finetune", "model.pt", *MODEL, "--train", "x.npz", saying="Another run")
+
+
+def test_force_keeps_what_was_put_beside_an_output(cli):
+    llama(0).save_pretrained("source")
+    save_file(Net().state_dict(), "a.safetensors")
+    cli.json("sparsify", "a.safetensors", "-o", "models/")
+    save_file(Net().state_dict(), "models/mine.safetensors")
+    cli.fails("sparsify", "source", "-o", "models", "--force", saying="mine.safetensors")
+
+
+def test_side_files_without_layers_stand_in_no_ones_way(cli):
+    llama(0).save_pretrained("model")
+    torch.save({"logits": torch.randn(7, 5)}, "model/eval_logits.pt")
+    Path("model/vocab.pt").write_bytes(pickle.dumps({"a": 1}))
+    with zipfile.ZipFile("model/eval.zip", "w") as archive:
+        archive.writestr("eval/data.csv", "a")
+    assert not cli.json("sparsify", "model")["left_out"]
+    for name in ("vocab.pt", "eval.zip"):
+        assert Path("model.sparse", name).read_bytes() == Path("model", name).read_bytes()
+    assert same(*(torch.load(f"{folder}/eval_logits.pt")["logits"] for folder in ("model", "model.sparse")))
+    cli.json("report", "model.sparse", "--check", "2:4")
+    assert cli.json("export", "model.sparse", "--pack")["export"]["packed_tensors"]
+
+
+def test_training_replaces_no_unrelated_network_for_its_name():
+    model, other = (network("abc") for _ in range(2))
+    save({"model": model.state_dict(), "ema_teacher": other.state_dict()})
+    report = prunecli.finetune("model.pt", model=model, key="model", train=[(torch.randn(16), 1)] * 8, steps=1)
+    assert all(map(same, torch.load(report.output)["ema_teacher"].values(), other.state_dict().values()))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from oracles import Net, save
 from test_calibration import both_ways, error, samples
 from test_channels import Wired
@@ -165,3 +166,32 @@ def test_a_forward_that_keeps_values_on_its_module_is_not_calibrated_wrongly(dat
     noisy = Wired(lambda m, x: m.body(x) + 0.01 * torch.randn(len(x), 8), body=mlp())
     first = prunecli.sparsify(noisy, calibration=data, effort="fast").calibration.layers[0]
     assert first.error < first.before
+
+
+@pytest.mark.parametrize("wrap", [tuple, lambda pair: dict(zip(("features", "pred"), pair, strict=True))])
+def test_the_output_that_fits_the_labels_is_scored(wrap):
+    model = Wired(lambda m, x: wrap([m.a(x), m.b(m.a(x))]), a=nn.Linear(16, 32), b=nn.Linear(32, 4))
+    x = torch.randn(200, 16)
+    np.savez("x.npz", x=x.numpy(), y=(y := model.b(model.a(x)).argmax(1)).numpy())
+    assert prunecli.report(model, val="x.npz").metrics["top1"] == 100
+    np.savez("x.npz", x=x[y < 3].numpy(), y=y[y < 3].numpy())
+    with pytest.raises(prunecli.InputError, match=r"data\.output"):
+        prunecli.report(model, val="x.npz")
+    Path("prunecli.yaml").write_text(f"data: {{output: {1 if wrap is tuple else 'pred'}}}")
+    assert prunecli.report(model, val="x.npz").metrics["top1"] == 100
+
+
+def test_calibration_reports_its_worst_output():
+    dense, x = Wired(lambda m, x: (m.a(x), m.b(x)), a=nn.Linear(16, 8), b=nn.Linear(16, 8)), torch.randn(300, 16)
+    _, pruned, report = both_ways(dense, x, pattern="1:8", include="b")
+    assert report.calibration.agreement is None
+    assert report.calibration.output_error == pytest.approx(error(pruned.b, dense.b, x), rel=0.2)
+
+
+def test_an_encoder_is_no_language_model_and_its_mask_is_not_ignored():
+    sizes = {"vocab_size": 8, "dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2}
+    model, x = transformers.DistilBertForMaskedLM(transformers.DistilBertConfig(**sizes)), np.ones((4, 6), np.int64)
+    for arrays, saying in (({}, "no labels"), ({"attention_mask": x}, "attention_mask")):
+        np.savez("x.npz", x=x, **arrays)
+        with pytest.raises(prunecli.InputError, match=saying):
+            prunecli.report(model, val="x.npz")

@@ -111,11 +111,20 @@ def _preference(path: Path) -> tuple[bool, int, int, Path]:
 def _may_hold_weights(path: Path) -> bool:
     """By its name or, whatever that is, by its first bytes."""
     is_runtime_pair = path.suffix == ".bin" and any(path.with_suffix(end).exists() for end in (".xml", ".param"))
-    if holds_weights(path.name) or path.suffix in (".pt", ".pth", ".ckpt") or is_runtime_pair:
+    if holds_weights(path.name) or is_runtime_pair:
         return True
+    is_suspect = path.suffix in (".pt", ".pth", ".ckpt")
     with reading(path), path.open("rb") as file:
-        head = file.read(256)
-    return format_of(head) is not None and (format_of(head) != "zip" or b"/data" in head)
+        head = file.read(1 << 16 if is_suspect else 256)
+    if is_suspect and not format_of(head):  # a plain pickle names the library of its arrays
+        return not head.startswith(b"\x80") or b"torch" in head or b"numpy" in head
+    return is_suspect or bool(format_of(head) and (format_of(head) != "zip" or re.search(rb"/data(\.pkl|/\d)", head)))
+
+
+def is_data(state_dict: StateDict) -> bool:
+    """Whether these tensors in a folder, such as saved logits, belong to no layer."""
+    is_side_file = state_dict.path is not None and not holds_weights(state_dict.path.name)
+    return is_side_file and not any("." in key or key.endswith("weight") for key in state_dict.tensors)
 
 
 def _is_program(path: Path) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.fixed_matrices import is_fixed
@@ -19,7 +20,7 @@ from prunecli.checkpoint.tensor import Tensor, contiguous
 from prunecli.errors import DamagedError, InputError
 from prunecli.usercode import require_package
 
-MANIFEST_KEY = "prunecli"
+MANIFEST_KEY, _CHECKSUM_KEY = "prunecli", "prunecli_crc32"
 _TYPES = {
     1: "float32",
     10: "float16",
@@ -140,10 +141,27 @@ def _lay_out(model: Any, stored: list[tuple[Any, Storage]], handle: Handle, reso
 
 
 def set_manifest(model: Any, manifest: str | None) -> None:
-    others = {entry.key: entry.value for entry in model.metadata_props if entry.key != MANIFEST_KEY}
+    others = {e.key: e.value for e in model.metadata_props if e.key not in (MANIFEST_KEY, _CHECKSUM_KEY)}
     del model.metadata_props[:]
-    for key, value in (others | ({MANIFEST_KEY: manifest} if manifest else {})).items():
+    for key, value in (
+        others | ({MANIFEST_KEY: manifest, _CHECKSUM_KEY: _checksum(model)} if manifest else {})
+    ).items():
         model.metadata_props.add(key=key, value=value)
+
+
+def is_unedited(path: Path) -> bool:
+    """ONNX tools keep a model's metadata, so the manifest alone does not show that."""
+    model = require_package("onnx", "onnx").load(path, load_external_data=False)
+    return any((entry.key, entry.value) == (_CHECKSUM_KEY, _checksum(model)) for entry in model.metadata_props[-1:])
+
+
+def _checksum(model: Any) -> str:
+    graph, crc = model.graph, 0
+    for part in (*graph.node, *graph.input, *graph.output):
+        crc = zlib_ng.crc32(part.SerializeToString(), crc)
+    for tensor in graph.initializer:
+        crc = zlib_ng.crc32(tensor.raw_data, crc)
+    return str(crc)
 
 
 def _placed_in(file: File, storages: list[Storage]) -> Iterator[tuple[Storage, Storage]]:

@@ -32,11 +32,12 @@ def foreign_part(path: Path, source: Path | None) -> Path | None:
         return None if path.is_file() and _is_our_file(path) else path
     entries = list(_entries(path))
     weights = sorted((entry for entry in entries if entry.is_file()), key=lambda entry: not holds_weights(entry.name))
-    records = (record for entry in weights[:1000] if (record := _manifest_of(entry)))
-    record = max(records, key=lambda record: len(record.files), default=None)
-    if record is None:
+    records = {entry: record for entry in weights[:1000] if (record := _manifest_of(entry))}
+    if not records:
         return next(iter(entries), None)
-    return next((entry for entry in entries if not _is_listed(entry, path, record.files, source)), None)
+    carrier = max(records, key=lambda entry: len(records[entry].files))
+    others = (entry for entry in entries if entry != carrier or entry.is_symlink())
+    return next((entry for entry in others if not _is_listed(entry, path, records[carrier].files, source)), None)
 
 
 def _entries(folder: Path) -> Iterator[Path]:
@@ -53,10 +54,8 @@ def _is_listed(entry: Path, folder: Path, files: Mapping[str, Any], source: Path
         return False
     if name in files and files[name] in (entry.stat().st_size, None, fingerprint(entry)):
         return True
-    if source and (source / name).is_file() and filecmp.cmp(entry, source / name, shallow=False):
-        return True  # the input has the same bytes, so nothing is lost
-    is_models_own = entry.parent == folder and (holds_weights(entry.name) or entry.name == "config.json")
-    return not files and is_models_own  # a manifest need not list the files
+    # If the input has the same bytes, nothing is lost.
+    return bool(source and (source / name).is_file() and filecmp.cmp(entry, source / name, shallow=False))
 
 
 def _is_our_file(path: Path) -> bool:
@@ -76,10 +75,16 @@ def _is_our_file(path: Path) -> bool:
 
 def _manifest_of(path: Path) -> manifest.Manifest | None:
     with path.open("rb") as file:
-        if path.suffix.lower() != ".onnx" and format_of(file.read(64)) is None:
-            return None
+        is_onnx = format_of(file.read(64)) is None
+    if is_onnx and path.suffix.lower() != ".onnx":
+        return None
     try:
         with ExitStack() as resources:
-            return manifest.loads(open_weights(path, resources).manifest, str(path))
+            record = manifest.loads(open_weights(path, resources).manifest, str(path))
+        if record and is_onnx:
+            from prunecli.checkpoint.onnx_file import is_unedited
+
+            return record if is_unedited(path) else None
+        return record
     except InputError:  # prunecli leaves no damaged file
         return None

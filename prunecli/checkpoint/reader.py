@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from prunecli.checkpoint import hub, manifest
-from prunecli.checkpoint.folder import read_folder
+from prunecli.checkpoint.folder import is_data, read_folder
 from prunecli.checkpoint.formats import open_weights
 from prunecli.checkpoint.table import Checkpoint, StateDict
 from prunecli.errors import InputError, some_of, suggestion
@@ -76,7 +76,7 @@ def _told_apart(state_dicts: Sequence[StateDict]) -> tuple[StateDict, ...]:
 
 def _choose(state_dicts: tuple[StateDict, ...], key: str | None, source: str) -> tuple[StateDict, ...]:
     if key is None:
-        return state_dicts
+        return tuple(state_dict for state_dict in state_dicts if not is_data(state_dict))
     exact = [state_dict for state_dict in state_dicts if state_dict.place == key]
     chosen = exact or [other for other in state_dicts if other.place.startswith((f"{key}.", f"{key}/"))]
     if not chosen:

@@ -1,5 +1,6 @@
 """`.npz` and `.safetensors` files with `x` and optionally `y`."""
 
+import inspect
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -24,6 +25,15 @@ from prunecli.spec import DataSpec
 def read_arrays(path: Path, model: Model, settings: DataSpec) -> Data:
     arrays, unused = _load(path)
     x, y = arrays["x"], arrays.get("y")
+    if inputs := [
+        name
+        for name in list(inspect.signature(model.module.forward).parameters)[1:]
+        if name in unused and name != "labels"
+    ]:
+        raise InputError(
+            f"{path} has {some_of(inputs)}, which the model takes, but only `x` can be read from such a file. "
+            "Give a Dataset of dicts as file.py:function."
+        )
     if not x.ndim or not len(x):
         raise InputError(f"{path} has no samples. Save `x` with one row for each.")
     if y is not None and y.shape[:1] != x.shape[:1]:

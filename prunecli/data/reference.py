@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sized
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,10 @@ from prunecli.usercode import blame, folder_of, importable, is_code_reference, l
 
 
 def open_data(reference: Any, model: Model, settings: DataSpec, resources: ExitStack, is_labelled: bool = True) -> Data:
+    return replace(_read(reference, model, settings, resources, is_labelled), output=settings.output)
+
+
+def _read(reference: Any, model: Model, settings: DataSpec, resources: ExitStack, is_labelled: bool) -> Data:
     if not isinstance(reference, str | os.PathLike):
         return _from_code(reference, type(reference).__name__, settings)
     if isinstance(reference, str) and is_code_reference(reference):

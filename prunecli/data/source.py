@@ -32,6 +32,7 @@ class Data:
     loader: Iterable[Any] | None = None
     batch_size: int = 32  # what suits samples of this size
     targets: torch.Tensor | None = None  # all of them, where that is cheap, so that they can be checked at once
+    output: str | None = None  # the key or position of the model's output that the targets are for
     classes: Sequence[str] = ()  # in output order
     guesses_classes: bool = False  # they are folder names, which are the classes only if they are all there
     guesses_scale: bool = False  # nothing says how the model wants these bytes scaled

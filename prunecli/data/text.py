@@ -49,7 +49,7 @@ def read_text(path: Path, model: Model, settings: DataSpec, resources: ExitStack
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     notes = [f"These fields of {path.name} were not read: {some_of(list(unused))}."] * bool(unused)
-    return replace(data, checksum=partial(_checksum, scratch, data.targets), notes=notes)
+    return replace(data, checksum=partial(_checksum, scratch, data.targets), notes=notes + data.notes)
 
 
 def _checksum(scratch: File, labels: torch.Tensor | None) -> int:
@@ -82,7 +82,9 @@ def _windows(path: Path, tokenizer: Any, length: int, scratch: File, unused: dic
         return torch.from_numpy(batch).long(), None
 
     batch_size = min(max(2048 // (len(opening) + step), 1), 32)
-    return Data(str(path), total // step, fetch, batch_size=batch_size, is_windows=True)
+    rest = f"The last {total % step} of the {total:,} tokens of {path.name} fill no window and were not used."
+    notes = [rest] * (100 * (total % step) > total)
+    return Data(str(path), total // step, fetch, batch_size=batch_size, is_windows=True, notes=notes)
 
 
 def _opening(tokenizer: Any) -> list[int]:

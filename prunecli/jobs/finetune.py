@@ -22,7 +22,7 @@ from prunecli.jobs.tuned import describe_run, finish
 from prunecli.jobs.validation import Flags, make_evaluator, settings_from
 from prunecli.models.loader import copy_of, fresh_model, pick_device
 from prunecli.models.model import Model
-from prunecli.models.state import require_plain_weights
+from prunecli.models.state import require_plain_weights, require_saved_weights
 from prunecli.reporting.report import Report
 from prunecli.spec import FinetuneSpec, ModelSpec, PathLike, Section, Spec, inherit, override
 from prunecli.training import loop
@@ -95,6 +95,7 @@ def finetune(
             opened = open_checkpoint(source, settings.key, resources, quiet)
             model = model_of(opened, source, model_settings)
         require_plain_weights(model.module)
+        require_saved_weights(model.module, model.copies[0])
         destination = None
         if settings.output or not isinstance(source, nn.Module):
             name = settings.output or (None if opened.path else "model.tuned.pt")

@@ -20,7 +20,7 @@ from prunecli.sparsity.weights import find_weights
 
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|shadow_params|averaged?_(model|weights))(?![a-z])", re.IGNORECASE)
 _MAYBE_AVERAGE = re.compile(r"(?<![a-z])(avg|averaged?|shadow)(?![a-z])", re.IGNORECASE)
-_NEAR = 0.5  # a cosine; that of two unrelated matrices is about 0
+_NEAR, _RELATED = 0.5, 0.1  # cosines; that of two unrelated matrices is about 0
 
 
 class Bystander(NamedTuple):
@@ -50,8 +50,9 @@ def find_copies(best: Binding, others: Sequence[Binding]) -> list[Binding]:
     return [other for other in alike if original(other) is original(best) or _nearness(other, best) > _NEAR]
 
 
-def is_average(copy: Binding) -> bool:
-    return bool(_AVERAGE.search(copy.label) or _MAYBE_AVERAGE.search(copy.label))
+def is_average(copy: Binding, of: Binding) -> bool:
+    """The name says so, and the weights bear it out."""
+    return bool(_AVERAGE.search(copy.label) or _MAYBE_AVERAGE.search(copy.label)) and _nearness(copy, of) > _RELATED
 
 
 def _nearness(first: Binding, second: Binding) -> float:

@@ -51,7 +51,8 @@ class Model:
     def following_copies(self) -> list[Binding]:
         """Those that get the trained weights too: a loader that prefers the EMA or the other file format must not
         find the old ones, but a teacher or a snapshot stays as it is."""
-        return [copy for copy in self.copies[1:] if is_average(copy) or (self.folder and copy in self.twins)]
+        first, *others = self.copies
+        return [copy for copy in others if is_average(copy, first) or (self.folder and copy in self.twins)]
 
     @property
     def config(self) -> Mapping[str, Any]:

@@ -122,3 +122,15 @@ def _harmless(module: str, attribute: str) -> Any:
         "_frombuffer": lambda data, dtype, shape, order: np.frombuffer(data, dtype).reshape(shape, order=order).copy(),
     }
     return stand_ins.get(attribute) if module.partition(".")[0] == "numpy" else None
+
+
+def require_saved_weights(module: nn.Module, binding: Binding) -> None:
+    """A library may add weights from elsewhere, such as an adapter beside the model. Training those would be lost."""
+    saved = {tensor for key, tensor in tensors_of(module).items() if binding.saved_keys(key)}
+    if names := [
+        name for name, parameter in module.named_parameters() if parameter.ndim > 1 and parameter not in saved
+    ]:
+        raise InputError(
+            f"The model has weights that its checkpoint cannot take back, such as {names[0]}. "
+            "If they are an adapter's, merge it first, as peft's `merge_and_unload` does."
+        )

@@ -11,7 +11,9 @@ from prunecli.reporting.report import Check, Latency
 
 # As whole words, or as the end of one: `logloss` and `top1err`, but neither `glossary` nor `inferred`.
 _LOWER_IS_BETTER = re.compile(
-    r"(loss(es)?|err(ors?)?|perplexity|(?<![a-z])(nll|ppl|r?msl?e|mae|s?mape|wer|cer|kl|fid))(?![a-z])", re.IGNORECASE
+    r"(loss(es)?|err(ors?)?|perplexity|entropy|divergence|distance"
+    r"|(?<![a-z])(nll|ppl|b?ce|r?msl?e|mae|s?mape|wer|cer|kl|fid))(?![a-z])",
+    re.IGNORECASE,
 )
 
 

@@ -191,7 +191,8 @@ def _from_file(path: str, name: str, shape: Shape, bias: Shape | None, evidence:
         if name in _GPT2_LAYERS and evidence.gpt2_axis == 0:
             return Kind(("Conv1D",), 0, 1)
         # Without a bias, an embedding table looks the same.
-        is_known = outputs or evidence.has_config or read == shape[0] != shape[1] or _LINEAR.fullmatch(path.lower())
+        is_named = "emb" not in name and _LINEAR.fullmatch(path.lower())
+        is_known = outputs or evidence.has_config or read == shape[0] != shape[1] or is_named
         return Kind(("Linear",), 1, assumed=not is_known or (name in _GPT2_LAYERS and evidence.gpt2_axis is None))
     if outputs and shape[1] and outputs != shape[0] and outputs % shape[1] == 0:
         groups = outputs // shape[1]

@@ -24,11 +24,12 @@ class Task(NamedTuple):
     is_binary: bool = False  # each output is a yes or no of its own
     gives_probabilities: bool = False  # the model ends in a sigmoid or a softmax
     is_shifted: bool = False  # the labels are already the next tokens
+    output: str = ""  # which of the model's outputs the labels are for
 
     def predict(self, module: nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """The outputs and their targets. For classes, rows of scores and a label or distribution for each."""
         inputs, target = split(batch)
-        output = main_output(call(module, inputs, self.options)).float()
+        output = named_outputs(call(module, inputs, self.options))[self.output].float()
         if self.name == "language":
             # Shifting the targets, not the much larger scores, saves a copy of those.
             target = _tokens(inputs) if target is None else target
@@ -86,13 +87,40 @@ def call(module: nn.Module, inputs: Any, options: Mapping[str, Any]) -> Any:
     return module(*inputs, **options) if isinstance(inputs, tuple) else module(inputs, **options)
 
 
-def main_output(output: Any) -> torch.Tensor:
-    named = output if isinstance(output, Mapping) else {"logits": getattr(output, "logits", None)}
-    found = next((named[key] for key in ("logits", "out") if named.get(key) is not None), None)
-    found = next(tensors_in(output), None) if found is None else found
-    if not isinstance(found, torch.Tensor):
+def named_outputs(output: Any) -> dict[str, torch.Tensor]:
+    """The first tensor of each part of a model's output, by the part's key or position."""
+    parts = output._asdict() if hasattr(output, "_asdict") else getattr(output, "__dict__", {"0": output})
+    parts = output if isinstance(output, Mapping) else {"0": output} if torch.is_tensor(output) else parts
+    parts = dict(enumerate(output)) if type(output) in (tuple, list) else parts
+    return {str(key): first for key, part in parts.items() if (first := next(tensors_in(part), None)) is not None}
+
+
+def _labelled_output(outputs: Mapping[str, torch.Tensor], target: Any, data: Data) -> str:
+    """Which of several outputs the labels are for. A network may return its features before its scores."""
+    if not outputs:
         raise InputError("The model returns no tensor. Give --loss and --metric for it.")
-    return found
+    if data.output is not None and data.output not in outputs:
+        raise InputError(f"data.output is '{data.output}', but the model returns {some_of(list(outputs))}. Name one.")
+    named, first = next((key for key in (data.output, "logits", "out") if key in outputs), None), next(iter(outputs))
+    if named or not torch.is_tensor(target) or not target.numel():
+        return named or first
+    # The scores for each label: one for each class, or a single one.
+    widths = {
+        key: tensor.numel() // target.numel()
+        for key, tensor in outputs.items()
+        if tensor.shape[:1] == target.shape[:1] and tensor.is_floating_point() and tensor.numel() % target.numel() == 0
+    }
+    if len(set(widths.values())) < 2:
+        return first
+    labels = target if data.targets is None else data.targets
+    wanted = (1,) if labels.is_floating_point() else (int(labels.max()) + 1, *[1] * bool(labels.max() == 1))
+    fitting = [key for key, width in widths.items() if width in wanted]
+    if len({widths[key] for key in fitting}) != 1:
+        raise InputError(
+            f"The model returns several outputs ({some_of(list(widths))}), and the labels of {data.name} could be for "
+            "any. Set data.output in the spec to one of them, or give --loss and --metric."
+        )
+    return fitting[0]
 
 
 def _tokens(inputs: Any) -> torch.Tensor:
@@ -120,12 +148,15 @@ def infer_task(module: nn.Module, batch: Any, data: Data, named: str | None) -> 
     is_causal = huggingface.is_causal(module)
     options = {"use_cache": False} if is_causal else {}
     with (last := _LastActivation()):
-        output = main_output(call(module, inputs, options))
-    first = next(tensors_in(inputs))
+        outputs = named_outputs(call(module, inputs, options))
+    chosen = _labelled_output(outputs, target, data)
+    output, first = outputs[chosen], next(tensors_in(inputs))
     is_text = output.ndim == 3 and first.shape == output.shape[:2] and not first.is_floating_point()
     is_shifted = is_text and torch.is_tensor(target) and torch.equal(target[..., :-1], first[:, 1:])
-    if named == "language" or (named is None and (is_causal or is_shifted or (is_text and target is None))):
-        return Task("language", options, is_shifted=is_shifted)
+    # An encoder sees the next token, and only a library's class tells it from a decoder.
+    is_decoder = is_causal or (is_text and target is None and not huggingface.is_hugging_face(module))
+    if named == "language" or (named is None and (is_decoder or is_shifted)):
+        return Task("language", options, is_shifted=is_shifted, output=chosen)
     if not isinstance(target, torch.Tensor):
         raise InputError(f"{data.name} has no labels. Use a folder for each class or a `y`, or give --loss.")
 
@@ -138,7 +169,7 @@ def infer_task(module: nn.Module, batch: Any, data: Data, named: str | None) -> 
     is_classes = (is_yes_no or is_distribution or not known.is_floating_point()) if fits_output else is_whole
     gives_probabilities = last.result is not None and last.result.data_ptr() == output.data_ptr()
     name = named or ("classification" if is_classes else "regression")
-    task = Task(name, options, fits_output and not is_distribution, gives_probabilities)
+    task = Task(name, options, fits_output and not is_distribution, gives_probabilities, output=chosen)
     scores, labels = (output, target) if name == "regression" else task.predict(module, batch)
     if (not fits_output) if name == "regression" else len(scores) != len(labels):
         raise InputError(
