@@ -24,7 +24,8 @@ from harness import print_header, print_machine, print_row
 from torch import nn
 
 import prunecli
-from prunecli.models.inputs import default_shape, tensors_in
+from prunecli.models.adapters import describe_model
+from prunecli.models.inputs import tensors_in
 from prunecli.models.reference import find_factory
 
 SMALL_FIRST = (
@@ -49,7 +50,7 @@ def families():
 
 def quick_shape(model, reference):
     """The model's own input, or 320 pixels a side where that is larger and the model takes any size."""
-    shape = default_shape(model, reference, {})
+    shape = describe_model(model, reference, {}, ()).input_shape
     smaller = (*shape[:-2], *(min(side, 320) for side in shape[-2:]))
     with suppress(Exception), torch.no_grad():
         if smaller != shape:

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from prunecli.errors import InputError, PruneError
 
 if TYPE_CHECKING:
-    from prunecli.jobs.export import export
-    from prunecli.jobs.finetune import finetune
-    from prunecli.jobs.load import load
-    from prunecli.jobs.report import report
-    from prunecli.jobs.restore import restore
-    from prunecli.jobs.slim import slim
-    from prunecli.jobs.sparsify import sparsify
-    from prunecli.reporting.report import Report
+    from prunecli.commands.export import export
+    from prunecli.commands.finetune import finetune
+    from prunecli.commands.load import load
+    from prunecli.commands.report import report
+    from prunecli.commands.restore import restore
+    from prunecli.commands.slim import slim
+    from prunecli.commands.sparsify import sparsify
+    from prunecli.results import Report
     from prunecli.training.masks import keep_sparse
     from prunecli.training.penalty import bn_penalty
 
@@ -33,24 +33,13 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` does not wait for NumPy.
-_HOMES = {
-    "Report": "reporting.report",
-    "bn_penalty": "training.penalty",
-    "export": "jobs.export",
-    "finetune": "jobs.finetune",
-    "keep_sparse": "training.masks",
-    "load": "jobs.load",
-    "slim": "jobs.slim",
-    "report": "jobs.report",
-    "restore": "jobs.restore",
-    "sparsify": "jobs.sparsify",
-}
+_HOMES = {"Report": "results", "bn_penalty": "training.penalty", "keep_sparse": "training.masks"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'prunecli' has no attribute '{name}'")
-    return getattr(import_module(f"prunecli.{_HOMES[name]}"), name)
+    return getattr(import_module(f"prunecli.{_HOMES.get(name, f'commands.{name}')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -13,7 +13,7 @@ MaskFunction = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Structured:
+class NM:
     """Keep `n` of each `m` along the input axis; the 2-D layouts hold along the output axis too."""
 
     n: int
@@ -53,24 +53,24 @@ class Custom:
         return f"Custom({name}, {getattr(code, 'co_code', b'').hex()}, {constants})"
 
 
-Pattern = Structured | Unstructured | Custom
+Pattern = NM | Unstructured | Custom
 
 
-def parse_structured(text: str) -> Structured | None:
+def parse_nm(text: str) -> NM | None:
     """`2:4`, `m4n2_1d` and their kin; None for any other spelling."""
     text = text.strip().lower()
     if text in ("m4n2_2d", "m4n2_2d_best"):
-        return Structured(2, 4, "2d" if text == "m4n2_2d" else "2d_best")
+        return NM(2, 4, "2d" if text == "m4n2_2d" else "2d_best")
     if text == "m4n2_2d_greedy":
-        return Structured(2, 4, "2d_greedy")
+        return NM(2, 4, "2d_greedy")
     match = re.fullmatch(r"(?P<n>\d{1,9}):(?P<m>\d{1,9})", text) or re.fullmatch(
         r"m(?P<m>\d{1,9})n(?P<n>\d{1,9})(_1d)?", text
     )
-    return Structured(int(match["n"]), int(match["m"])) if match else None
+    return NM(int(match["n"]), int(match["m"])) if match else None
 
 
-def require_structured(text: str, other_choices: str = "") -> Structured:
-    pattern = parse_structured(text)
+def require_nm(text: str, other_choices: str = "") -> NM:
+    pattern = parse_nm(text)
     if pattern is None:
         raise InputError(
             f"'{text}' is not a pattern. Use N:M (such as 2:4), m4n2_1d, m4n2_2d_best, m4n2_2d_greedy{other_choices}."
@@ -92,5 +92,5 @@ def parse_pattern(choice: str | MaskFunction, density: float | None = None, pool
         return Unstructured(density, pooled)
     if is_code_reference(choice):
         return Custom(load_code(choice))
-    pattern = require_structured(choice, ", unstructured, or file.py:function")
-    return Structured(2, 4, "2d_best") if pattern.layout == "2d" else pattern
+    pattern = require_nm(choice, ", unstructured, or file.py:function")
+    return NM(2, 4, "2d_best") if pattern.layout == "2d" else pattern

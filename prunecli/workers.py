@@ -13,25 +13,25 @@ T = TypeVar("T")
 
 # Each thread holds a few pieces in memory, and the GIL leaves little to gain beyond this.
 _MAX_THREADS = 4
-# Smaller tasks are mostly Python: two threads would only pass the GIL back and forth.
-_SMALL_TASK_BYTES = 96 << 10
+# Smaller items are mostly Python: two threads would only pass the GIL back and forth.
+_SMALL_ITEM_BYTES = 96 << 10
 
 
-class Task(NamedTuple, Generic[T]):
+class WorkItem(NamedTuple, Generic[T]):
     size: int
     run: Callable[[], T]
 
 
-def run_tasks(
-    tasks: Sequence[Task[T]], advance: Callable[[int], None] = lambda size: None, serial: bool = False
+def run_work(
+    items: Sequence[WorkItem[T]], advance: Callable[[int], None] = lambda size: None, serial: bool = False
 ) -> list[T]:
-    """The tasks' results in order. The first failure stops the rest and is raised."""
+    """The items' results in order. The first failure stops the rest and is raised."""
     # Freeing one large block raises glibc's mmap threshold, after which NumPy's temporaries
     # are recycled instead of being mapped and faulted in for every piece.
     np.empty(8 << 20, np.uint8)
-    results: list[Any] = [None] * len(tasks)
-    small = deque(i for i, task in enumerate(tasks) if serial or task.size < _SMALL_TASK_BYTES)
-    large = deque(i for i, task in enumerate(tasks) if not serial and task.size >= _SMALL_TASK_BYTES)
+    results: list[Any] = [None] * len(items)
+    small = deque(i for i, item in enumerate(items) if serial or item.size < _SMALL_ITEM_BYTES)
+    large = deque(i for i, item in enumerate(items) if not serial and item.size >= _SMALL_ITEM_BYTES)
     stop = threading.Event()
 
     def drain(queue: deque[int]) -> None:
@@ -41,11 +41,11 @@ def run_tasks(
             except IndexError:
                 return
             try:
-                results[index] = tasks[index].run()
+                results[index] = items[index].run()
             except BaseException:
                 stop.set()
                 raise
-            advance(tasks[index].size)
+            advance(items[index].size)
 
     helper_count = min(cores(), _MAX_THREADS, len(large)) - 1
     with ThreadPoolExecutor(_MAX_THREADS) as pool:

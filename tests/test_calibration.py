@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import prunecli
-from prunecli.recovery.matrices import arranged, convolution_of, rows_of
+from prunecli.calibrate.forward.im2col import arranged, convolution_of, rows_of
 
 MODEL = ("--model", f"{__file__}:Residual", "--input-shape", "1,3,8,8")
 

@@ -11,12 +11,12 @@ from oracles import parameter_count, randomised
 from torch import nn
 
 import prunecli
-from prunecli.channels.groups import find_groups
-from prunecli.channels.proof import Prover
-from prunecli.channels.trace import trace
 from prunecli.checkpoint.live import read_module
+from prunecli.config.schema import ModelSpec
+from prunecli.graph.groups import find_groups
+from prunecli.graph.trace import trace
+from prunecli.graph.verification import Verifier
 from prunecli.models.loader import open_model
-from prunecli.spec import ModelSpec
 
 SHAPE = (1, 3, 8, 8)
 
@@ -297,10 +297,10 @@ def test_a_wrong_reindex_fails_the_proof_even_in_a_fresh_model(victim):
     model = open_model(read_module(module), ModelSpec(input_shape=SHAPE), live=module)
     graph = find_groups(trace(model), model)
     group = graph.groups[0]
-    assert Prover(model, graph).check({group: group.channels[:8]}) is None
+    assert Verifier(model, graph).check({group: group.channels[:8]}) is None
 
     # Mislabel one axis, as a faulty op rule would.
     ledger = graph.trace.recorder.ledger
     axis = next(axis for axis in group.axes if axis.tensor == victim)
     ledger.axes[axis] = ledger.axes[axis][::-1]
-    assert Prover(model, graph).check({group: group.channels[:8]}).is_numerical
+    assert Verifier(model, graph).check({group: group.channels[:8]}).is_numerical

@@ -291,9 +291,9 @@ def test_resuming_gives_the_weights_of_an_unbroken_run(cli, monkeypatch, number,
 
 @pytest.mark.parametrize("source", ["dataset", "loader"])
 def test_batches_are_the_same_from_the_middle_of_an_epoch(source):
+    from prunecli.config.schema import DataSpec
     from prunecli.data.reference import open_data
     from prunecli.data.source import Order
-    from prunecli.spec import DataSpec
 
     with ExitStack() as resources:
         data, order = open_data(f"tiny.py:{source}", None, DataSpec(), resources), Order(32, 2, seed=5)

@@ -8,7 +8,7 @@ from test_channels import Wired
 from torch import nn
 from torchvision.models import VisionTransformer
 
-from prunecli.recovery.descent import squared_error
+from prunecli.calibrate.gradient.losses import squared_error
 
 
 @pytest.mark.parametrize("bias", [True, False])

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from prunecli.checkpoint import hub
-from prunecli.checkpoint.folder import is_foreign
+from prunecli.checkpoint.formats.folder import is_foreign
 from prunecli.checkpoint.ownership import foreign_part
 from prunecli.checkpoint.table import Checkpoint, data_path
 from prunecli.errors import ExhaustedError, InputError, PruneError, exhaustion

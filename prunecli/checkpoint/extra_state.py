@@ -4,8 +4,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from prunecli.checkpoint import pickle_writer, pickles
-from prunecli.checkpoint.pickles import Node, walk
+from prunecli.checkpoint.formats import pickle_writer, pickles
+from prunecli.checkpoint.formats.pickles import Node, walk
 from prunecli.checkpoint.table import Extra
 from prunecli.checkpoint.tensor import Tensor
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from prunecli.checkpoint.folder import FOREIGN, holds_weights, is_foreign
+from prunecli.checkpoint.formats.folder import FOREIGN, holds_weights, is_foreign
 from prunecli.errors import InputError, PruneError, raise_if_exhausted, some_of
 
 SCHEME = "hf://"

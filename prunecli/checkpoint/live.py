@@ -12,8 +12,8 @@ from torch import nn
 
 from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.extra_state import KEY
-from prunecli.checkpoint.media import Storage, in_memory
 from prunecli.checkpoint.modules import ObjectReader, flatten_module, module_info
+from prunecli.checkpoint.storage import Storage, in_memory
 from prunecli.checkpoint.table import Checkpoint, Extra, ModuleInfo
 from prunecli.checkpoint.tensor import Tensor, contiguous
 from prunecli.errors import InputError, trying

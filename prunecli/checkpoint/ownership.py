@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from prunecli.checkpoint import manifest
-from prunecli.checkpoint.folder import holds_weights
-from prunecli.checkpoint.formats import format_of, open_weights
-from prunecli.checkpoint.torch_zip import MANIFEST_RECORD
+from prunecli.checkpoint.formats.detect import format_of, open_weights
+from prunecli.checkpoint.formats.folder import holds_weights
+from prunecli.checkpoint.formats.torch_zip import MANIFEST_RECORD
 from prunecli.errors import InputError
 
 REMOVED_KEY = "prunecli_removed"
@@ -82,7 +82,7 @@ def _manifest_of(path: Path) -> manifest.Manifest | None:
         with ExitStack() as resources:
             record = manifest.loads(open_weights(path, resources).manifest, str(path))
         if record and is_onnx:
-            from prunecli.checkpoint.onnx_file import is_unedited
+            from prunecli.checkpoint.formats.onnx_file import is_unedited
 
             return record if is_unedited(path) else None
         return record

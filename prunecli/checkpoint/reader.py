@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from prunecli.checkpoint import hub, manifest
-from prunecli.checkpoint.folder import is_data, read_folder
-from prunecli.checkpoint.formats import open_weights
+from prunecli.checkpoint.formats.detect import open_weights
+from prunecli.checkpoint.formats.folder import is_data, read_folder
 from prunecli.checkpoint.table import Checkpoint, StateDict
 from prunecli.errors import InputError, some_of, suggestion
 

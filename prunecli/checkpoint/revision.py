@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from prunecli.checkpoint.folder import is_index
+from prunecli.checkpoint.formats.folder import is_index
 from prunecli.checkpoint.table import Checkpoint, Revision, StateDict
 from prunecli.checkpoint.training_state import flat_moments, stale_optimizers
 

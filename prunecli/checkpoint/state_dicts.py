@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prunecli.checkpoint import extra_state
-from prunecli.checkpoint.media import Storage
+from prunecli.checkpoint.formats.pickles import KEY, PART, Node, children, class_of, pairs_of, value_of, walk
+from prunecli.checkpoint.formats.torch_pickle import StorageId, storage_id, tensor_of
 from prunecli.checkpoint.modules import MAX_ENTRIES, MAX_NAME_LENGTH, ObjectReader, flatten_module
-from prunecli.checkpoint.pickles import KEY, PART, Node, children, class_of, pairs_of, value_of, walk
+from prunecli.checkpoint.storage import Storage
 from prunecli.checkpoint.table import OptimizerState, StateDict
 from prunecli.checkpoint.tensor import Tensor
-from prunecli.checkpoint.torch_pickle import StorageId, storage_id, tensor_of
 from prunecli.checkpoint.training_state import may_be_bookkeeping, mirrored, names_optimizer
 from prunecli.errors import InputError
 

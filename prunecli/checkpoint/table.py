@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from prunecli.checkpoint.manifest import Manifest
-from prunecli.checkpoint.media import Handle, Storage
+from prunecli.checkpoint.storage import Handle, Storage
 from prunecli.checkpoint.tensor import Shape, Tensor
 
 

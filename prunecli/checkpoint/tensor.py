@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prunecli.checkpoint.dtypes import UINT8, Array, DType
-from prunecli.checkpoint.media import Storage
+from prunecli.checkpoint.storage import Storage
 
 Shape = tuple[int, ...]
 Box = tuple[tuple[int, int], ...]  # the start and stop along each axis

@@ -1,24 +1,21 @@
-"""The commands and their own flags. Each flag is a keyword of the function of the same name."""
+"""The commands. Their flags come from the schema, and each is a keyword of the function of the same name."""
 
-from typing import Annotated, Any
+import inspect
+from collections.abc import Callable
+from dataclasses import Field, dataclass
+from typing import Annotated, Any, get_args
 
 import typer
 
-from prunecli.cli.options import (
-    CALIBRATION,
-    CHECKPOINT_HELP,
-    COMMON,
-    DATA,
-    DATA_HELP,
-    LAYERS,
-    MODEL,
-    WRITING,
-    Checkpoint,
-    TorchCheckpoint,
-    flag,
-    with_flags,
-)
 from prunecli.cli.printing import run_job
+from prunecli.config.schema import COMMANDS, Settings, flags_of, marks, switch
+
+Command = Callable[..., int]
+_ANY_HELP = "A torch.save, safetensors or ONNX file, a model folder, or hf://org/name."
+_TORCH_HELP = "A torch.save or safetensors file, a model folder, or hf://org/name."
+Checkpoint = Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=_ANY_HELP, show_default=False)]
+Checkpoints = Annotated[list[str] | None, typer.Argument(metavar="CHECKPOINT...", help=_ANY_HELP, show_default=False)]
+TorchCheckpoint = Annotated[str | None, typer.Argument(metavar="CHECKPOINT", help=_TORCH_HELP, show_default=False)]
 
 # Plain help: Rich's takes longer to import than the rest of `--help` takes to run.
 app = typer.Typer(
@@ -27,6 +24,34 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+@dataclass(frozen=True)
+class _Printing(Settings):
+    json: bool = switch("Print the report as one JSON object.")
+    verbose: bool = switch("List every tensor, describe the model, and show tracebacks.", short="-v")
+
+
+def _parameter(keyword: str, setting: Field[Any]) -> inspect.Parameter:
+    """A flag is None unless it is given, so that the spec's value stands."""
+    flag, name = setting.metadata["flag"], keyword.replace("_", "-")
+    declared = get_args(setting.type)[0] if marks(setting) else setting.type
+    plain = next((kind for kind in (bool, int, float) if declared in (kind, kind | None)), str)
+    kind: Any = list[str] if flag.repeats else plain
+    spellings = [*filter(None, [flag.short]), f"--{name}" + f"/--no-{name}" * flag.negates]
+    option = typer.Option(*spellings, help=flag.help, metavar=flag.metavar, show_default=False)
+    annotation: Any = Annotated[kind | None, option]
+    return inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def command(function: Command) -> Command:
+    """Show Typer the command's flags in the place of its `**flags`."""
+    groups = (*COMMANDS[function.__name__], _Printing)
+    parameters = [next(iter(inspect.signature(function).parameters.values()))]
+    parameters += [_parameter(*entry) for group in groups for entry in flags_of(group).items()]
+    function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return app.command()(function)
 
 
 def _print_version(requested: bool) -> None:
@@ -49,28 +74,7 @@ def overview(
     """
 
 
-@app.command()
-@with_flags(
-    flag("pattern", str, "PATTERN", "m4n2_1d (default), N:M, m4n2_2d_best, m4n2_2d_greedy, unstructured, or code."),
-    flag("density", float, "SHARE", "For unstructured: the share of weights to keep."),
-    flag("scope", str, "layer|global", "For unstructured: a threshold a layer (default), or one."),
-    flag(
-        "importance",
-        str,
-        "NAME",
-        "magnitude (default) or random; with --calibration, reconstruction (default) or wanda.",
-    ),
-    flag(
-        "permute",
-        bool,
-        None,
-        "Reorder channels first, so that N:M keeps more. Needs the model. Breaks adapters made for the old order.",
-        opposite="/--no-permute",
-    ),
-    flag("keep_removed", bool, None, "Write the removed values to OUTPUT.removed, for `restore`."),
-    flag("remask", bool, None, "Restore the removed values first, then prune."),
-    *CALIBRATION + LAYERS + WRITING + MODEL + DATA + COMMON,
-)
+@command
 def sparsify(checkpoint: Checkpoint = None, **flags: Any) -> int:
     """Zero weights in an N:M or unstructured pattern.
 
@@ -79,22 +83,7 @@ def sparsify(checkpoint: Checkpoint = None, **flags: Any) -> int:
     return run_job("sparsify", [checkpoint], flags)
 
 
-@app.command()
-@with_flags(
-    flag("keep", float, "SHARE", "Keep this share of the channels: 0.7 keeps 70%."),
-    flag("macs", float, "SHARE", "Keep at most this share of the multiply-accumulates."),
-    flag("params", float, "SHARE", "Keep at most this share of the parameters."),
-    flag("cfg", str, "WIDTHS", "Slim to these widths, as 4,A,11,A."),
-    flag(
-        "importance",
-        str,
-        "NAME",
-        "bn, l2, l1, ln, random, reconstruction or code. Default: reconstruction with --calibration, else bn or l2.",
-    ),
-    flag("scope", str, "global|layer", "One ranking (default), or the same share of every layer."),
-    flag("round_to", int, "N", "Round widths to this multiple. Default: 8 from 32, 16 from 128."),
-    *CALIBRATION + LAYERS + WRITING + MODEL + DATA + COMMON,
-)
+@command
 def slim(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
     """Remove channels and write a smaller model.
 
@@ -103,20 +92,7 @@ def slim(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
     return run_job("slim", [checkpoint], flags)
 
 
-@app.command()
-@with_flags(
-    flag("train", str, "DATA", DATA_HELP),
-    flag("epochs", int, "N", "Passes over the data."),
-    flag("steps", int, "N", "Optimizer steps, instead of epochs."),
-    flag("lr", float, "RATE", "The peak learning rate."),
-    flag("bn_l1", str, "S|auto", "Pull BatchNorm scales to zero, to prepare for slim."),
-    flag("teacher", str, "CHECKPOINT", "Distil from this dense checkpoint."),
-    flag("loss", str, "CODE", "Your own loss(model, batch), as file.py:function."),
-    flag("grad_accum", int, "N", "Batches in a step."),
-    flag("from_scratch", bool, None, "Start from new weights."),
-    flag("resume", bool, None, "Go on with an interrupted run."),
-    *WRITING + MODEL + DATA + COMMON,
-)
+@command
 def finetune(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
     """Train a checkpoint, holding its masks.
 
@@ -125,36 +101,13 @@ def finetune(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
     return run_job("finetune", [checkpoint], flags)
 
 
-@app.command()
-@with_flags(
-    flag("check", str, "PATTERN", "Exit 1 unless every eligible tensor holds it."),
-    flag("max_density", float, "SHARE", "Exit 1 if the eligible tensors are denser."),
-    flag("baseline", str, "CHECKPOINT", "The checkpoint to compare with."),
-    flag("max_drop", float, "POINTS", "Exit 1 if the score on --val falls further below the baseline's."),
-    flag("latency", bool, None, "Time the model, and the baseline in turns with it."),
-    flag("max_latency", float, "MS", "Exit 1 if the median run takes more milliseconds."),
-    flag("runtime", str, "NAME", "To time in: torch (default) or onnxruntime (default for .onnx)."),
-    flag("threads", int, "N", "To time with. Default: all cores."),
-    flag("html", str, "FILE", "Write a self-contained page with charts."),
-    flag("markdown", str, "FILE", "Write a summary for a pull request or a CI job."),
-    *LAYERS + MODEL + DATA + COMMON,
-)
-def report(
-    checkpoints: Annotated[
-        list[str] | None, typer.Argument(metavar="CHECKPOINT...", help=CHECKPOINT_HELP, show_default=False)
-    ] = None,
-    **flags: Any,
-) -> int:
+@command
+def report(checkpoints: Checkpoints = None, **flags: Any) -> int:
     """Measure and check checkpoints."""
     return run_job("report", checkpoints or [None], flags)
 
 
-@app.command()
-@with_flags(
-    flag("pack", bool, None, "Store N:M weights as values and indices: 56% of the bytes at 16 bits."),
-    flag("apex_masks", bool, None, "Add the mask buffers that Apex ASP loads."),
-    *WRITING + MODEL + COMMON,
-)
+@command
 def export(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
     """Write a model for a runtime, convert it, or pack it.
 
@@ -163,10 +116,7 @@ def export(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
     return run_job("export", [checkpoint], flags)
 
 
-@app.command()
-@with_flags(
-    flag("removed", str, "FILE", "The removed values. Default: CHECKPOINT.removed."), *WRITING + MODEL + DATA + COMMON
-)
+@command
 def restore(checkpoint: Checkpoint = None, **flags: Any) -> int:
     """Put back the weights that sparsify removed.
 

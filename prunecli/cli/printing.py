@@ -13,7 +13,7 @@ import prunecli
 from prunecli.errors import InputError, exit_code_of, message_of, printable
 
 if TYPE_CHECKING:
-    from prunecli.reporting.report import Report
+    from prunecli.results import Report
 
 
 def run_job(command: str, checkpoints: Sequence[str | None], flags: Mapping[str, Any]) -> int:
@@ -24,7 +24,7 @@ def run_job(command: str, checkpoints: Sequence[str | None], flags: Mapping[str,
     # One page covers all the checkpoints, and tells of those that could not be read too.
     pages = [keywords.pop(name, None) for name in ("html", "markdown")]
     if any(pages):
-        from prunecli.jobs.pages import check_pages, write_pages
+        from prunecli.reporting.pages import check_pages, write_pages
 
         keywords["pictures"] = True
         inputs = [*checkpoints, *map(keywords.get, ("baseline", "val"))]

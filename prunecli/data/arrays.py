@@ -13,13 +13,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from prunecli.config.schema import DataSpec
 from prunecli.data.preprocessing import preprocessing_for
 from prunecli.data.source import Data, Indices, batch_size_for, checksum_of
 from prunecli.errors import InputError, some_of
-from prunecli.models.inputs import takes_tokens
+from prunecli.models.info import trained_statistics
 from prunecli.models.model import Model
-from prunecli.models.norms import trained_statistics
-from prunecli.spec import DataSpec
 
 
 def read_arrays(path: Path, model: Model, settings: DataSpec) -> Data:
@@ -46,7 +45,7 @@ def read_arrays(path: Path, model: Model, settings: DataSpec) -> Data:
     expected = model.shapes[0][1:] if model.shapes else x.shape[1:]
     if [n for n in expected if n != 1] == [n for n in x.shape[1:] if n != 1]:
         x = x.reshape(len(x), *expected)  # a single channel is often left out
-    is_tokens = not x.is_floating_point() and takes_tokens(model.module)
+    is_tokens = not x.is_floating_point() and model.info.takes_tokens
     convert, guess = (torch.Tensor.long, None) if is_tokens else _conversion(path, x, model, settings)
     y = y if y is None or y.is_floating_point() else y.long()
 
@@ -79,7 +78,7 @@ def _conversion(
         return lambda rows: steps.normalise(rows.permute(0, 2, 3, 1).numpy()), guess
     if settings.divide_by is not None or not is_bytes:
         return lambda rows: rows.float().div_(settings.divide_by or 1), None
-    if not trained_statistics(model):  # which would show a wrong scale
+    if not trained_statistics(model.module, model.copies[0].keys):  # which would show a wrong scale
         raise InputError(
             f"{path} holds bytes that are not images, so their scale is unknown. "
             "Add --divide-by 1 if the model takes them as they are, or --divide-by 255."

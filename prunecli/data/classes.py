@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from prunecli.config.schema import DataSpec
 from prunecli.errors import InputError, suggestion
 from prunecli.models.model import Model
-from prunecli.spec import DataSpec
 
 _SPLIT = re.compile(r"(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)([_-]?(set|images|\d+))?", re.IGNORECASE)
 

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from prunecli.config.schema import DataSpec
 from prunecli.data import decoding
 from prunecli.data.classes import Classes, class_folders, find_classes
 from prunecli.data.preprocessing import preprocessing_for
 from prunecli.data.source import Data, Indices, batch_size_for
 from prunecli.errors import InputError, printable, some_of
 from prunecli.models.model import Model
-from prunecli.spec import DataSpec
 from prunecli.usercode import blame
 
 _MAX_CHECKED = 20_000

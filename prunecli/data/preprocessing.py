@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from prunecli.config.schema import DataSpec
 from prunecli.errors import InputError
-from prunecli.models import huggingface
+from prunecli.models.adapters import huggingface, timm, torchvision
 from prunecli.models.model import Model
-from prunecli.spec import DataSpec
 from prunecli.usercode import blame, require_package
 
 Size = tuple[int, int]  # height and width
@@ -39,11 +39,11 @@ def preprocessing_for(model: Model, settings: DataSpec) -> Preprocessing:
             return _hugging_face(model, settings, channels, asked or None)
         if not size:
             raise InputError("The images' size is unknown. Add --input-shape, such as 1,3,224,224.")
-        if recorded := model.config.get("pretrained_cfg") or getattr(model.module, "pretrained_cfg", None):
+        if recorded := timm.pretrained_cfg(model.module, model.config):
             return _timm(recorded, settings, channels, size)
-        if str(model.reference).startswith("torchvision:") and (preset := _preset(str(model.reference))):
+        if model.info.library == "torchvision" and (preset := torchvision.preset(str(model.reference))):
             return _torchvision(preset, settings, channels, size, is_asked=bool(asked))
-    if huggingface.is_hugging_face(model.module) and not _sets_scale(settings):
+    if model.info.library == "transformers" and not _sets_scale(settings):
         raise InputError(
             "The model has no preprocessor_config.json to say how its images are scaled. "
             "Put that file beside it, or set data.mean and data.std in the spec."
@@ -81,11 +81,6 @@ def _timm(recorded: Mapping[str, Any], settings: DataSpec, channels: int, size: 
         config["crop_pct"] = min(size) / (settings.resize + 1e-6)
     transform = library.create_transform(**config)
     return Preprocessing(channels, size, config["interpolation"], partial(_standardised, *moments), transform)
-
-
-def _preset(reference: str) -> Any:
-    weights = require_package("torchvision", "vision").models.get_model_weights(reference.partition(":")[2])
-    return weights.DEFAULT.transforms if hasattr(weights, "DEFAULT") else None
 
 
 def _torchvision(preset: Any, settings: DataSpec, channels: int, size: Size, is_asked: bool) -> Preprocessing:

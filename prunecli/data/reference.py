@@ -9,18 +9,19 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from prunecli.config.schema import DataSpec
 from prunecli.data.arrays import read_arrays
 from prunecli.data.source import Data, Indices, batch_size_for, derive_seed, seed_everything
 from prunecli.data.text import read_text
 from prunecli.errors import InputError, trying
 from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
-from prunecli.spec import DataSpec
 from prunecli.usercode import blame, folder_of, importable, is_code_reference, load_code, require_package
 
 
 def open_data(reference: Any, model: Model, settings: DataSpec, resources: ExitStack, is_labelled: bool = True) -> Data:
-    return replace(_read(reference, model, settings, resources, is_labelled), output=settings.output)
+    data = _read(reference, model, settings, resources, is_labelled)
+    return replace(data, model=model.info, task=settings.task, output=settings.output)
 
 
 def _read(reference: Any, model: Model, settings: DataSpec, resources: ExitStack, is_labelled: bool) -> Data:

@@ -16,6 +16,7 @@ from zlib_ng import zlib_ng
 
 from prunecli.checkpoint.live import from_torch
 from prunecli.models.devices import own_generators, seed_torch
+from prunecli.models.info import ModelInfo
 from prunecli.models.inputs import tensors_in
 
 Indices = NDArray[np.int64]
@@ -32,6 +33,8 @@ class Data:
     loader: Iterable[Any] | None = None
     batch_size: int = 32  # what suits samples of this size
     targets: torch.Tensor | None = None  # all of them, where that is cheap, so that they can be checked at once
+    model: ModelInfo = field(default_factory=ModelInfo)  # that it was prepared for
+    task: str | None = None  # as the spec names it
     output: str | None = None  # the key or position of the model's output that the targets are for
     classes: Sequence[str] = ()  # in output order
     guesses_classes: bool = False  # they are folder names, which are the classes only if they are all there

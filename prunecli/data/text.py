@@ -17,12 +17,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from zlib_ng import zlib_ng
 
-from prunecli.checkpoint.media import File
+from prunecli.checkpoint.storage import File
+from prunecli.config.schema import DataSpec
 from prunecli.data.source import Data, Indices, checksum_of
 from prunecli.errors import InputError, some_of
-from prunecli.models import huggingface
+from prunecli.models.adapters import huggingface
 from prunecli.models.model import Model
-from prunecli.spec import DataSpec
 from prunecli.usercode import blame
 
 _CHUNK_CHARACTERS = 1 << 17
@@ -34,15 +34,14 @@ _GENERATED_TOKENS, _GENERATED_AT_ONCE = 64, 32
 
 def read_text(path: Path, model: Model, settings: DataSpec, resources: ExitStack, is_labelled: bool) -> Data:
     tokenizer = huggingface.load_tokenizer(settings.tokenizer or model.folder)
-    limit = getattr(getattr(model.module, "config", None), "max_position_embeddings", None)
-    given = model.shapes[0][-1] if model.has_given_shape else None
+    limit, given = model.info.positions, model.shapes[0][-1] if model.has_given_shape else None
     length = settings.seq_len or given or min(_WINDOW, limit or _WINDOW)
     if limit and length > limit:
         raise InputError(f"--seq-len {length} is more than the model's {limit} positions. Lower it.")
     scratch = File(resources.enter_context(tempfile.TemporaryFile(buffering=0)))  # noqa: SIM115
     unused: dict[str, None] = {}
     try:
-        if huggingface.is_causal(model.module) or not huggingface.is_hugging_face(model.module):
+        if model.info.task == "language" or model.info.library != "transformers":
             data = _windows(path, tokenizer, length, scratch, unused)
         else:
             data = _sentences(path, tokenizer, length, model, scratch, is_labelled, unused)
@@ -142,9 +141,8 @@ def _sentences(
             f"{type(model.module).__name__} cannot learn from {path}. Plain text suits causal language models, "
             "and .jsonl with text and label suits classifiers; otherwise give a Dataset and --loss."
         )
-    module: Any = model.module
     # A classifier on an encoder-decoder makes its decoder's input itself.
-    decodes = module.config.is_encoder_decoder and "Classification" not in type(module).__name__
+    decodes = model.info.has_decoder and model.info.task in ("generation", "features")
     names, used = model.labels, _TEXTS if decodes else _TEXTS[:2]
     ends, labels = array("q", [0]), array("q")
     for number, row in _rows(path, used, unused):
@@ -171,7 +169,7 @@ def _sentences(
         for index, target in targets.items():
             if target is not None:
                 tokens = tokenizer(text_target=target, truncation=True, max_length=length)["input_ids"]
-                decoded[index] = _shifted(module, tokens)
+                decoded[index] = _shifted(model.module, tokens)
         rest = sorted(targets.keys() - decoded.keys(), key=lambda index: (ends[index + 1] - ends[index], index))
         for start in range(0, len(rest), _GENERATED_AT_ONCE):
             some = rest[start : start + _GENERATED_AT_ONCE]
@@ -202,7 +200,7 @@ def _generated(model: Model, inputs: dict[str, torch.Tensor]) -> list[list[int]]
     module: Any = model.module
     if not module.can_generate():
         raise InputError(f'{type(module).__name__} cannot write its decoder\'s text. Give .jsonl with "target".')
-    longest = min(_GENERATED_TOKENS, getattr(module.config, "max_position_embeddings", None) or _GENERATED_TOKENS)
+    longest = min(_GENERATED_TOKENS, model.info.positions or _GENERATED_TOKENS)
     with blame("Generating the decoder's text"), torch.no_grad(), huggingface.quietly():
         given = {key: value.to(model.device) for key, value in inputs.items()}
         rows = module.generate(**given, max_length=longest, do_sample=False, num_beams=1, num_return_sequences=1)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from prunecli.models import huggingface
-from prunecli.models.inputs import Inputs, map_tensors, takes_tokens, tensors_in
+from prunecli.models.adapters import huggingface
+from prunecli.models.inputs import Inputs, map_tensors, tensors_in
 from prunecli.models.model import Model
 
 _QUESTIONS = ["How many people live in the city?", "Who wrote it?"]
@@ -16,14 +16,14 @@ _ANSWERS = ["About three million people live there, most of them by the river.",
 
 def tokenizer_of(model: Model) -> Any:
     """Only where the export takes its inputs from it."""
-    is_text = model.examples is None and huggingface.is_hugging_face(model.module) and takes_tokens(model.module)
+    is_text = model.examples is None and model.info.input_name == "input_ids"
     return huggingface.load_tokenizer(model.folder) if is_text and huggingface.has_tokenizer(model.folder) else None
 
 
 def example(model: Model, tokenizer: Any, batch: int, seed: int) -> Inputs:
     """A text encoder also gets a mask for padded batches, and token types for pairs of texts."""
     inputs = model.inputs(batch, seed) if model.examples is None else model.inputs().with_batch(batch)
-    if model.examples is not None or "input_ids" not in inputs.kwargs or huggingface.is_causal(model.module):
+    if model.examples is not None or "input_ids" not in inputs.kwargs or model.info.task == "language":
         return inputs
     tokens, parameters = inputs.kwargs["input_ids"], inspect.signature(model.module.forward).parameters
     given = {"input_ids": tokens}
@@ -39,7 +39,7 @@ def example(model: Model, tokenizer: Any, batch: int, seed: int) -> Inputs:
 
 def lengths_vary(model: Model, inputs: Inputs) -> list[bool]:
     """For each tensor, whether its second axis runs along a text or a waveform."""
-    is_sequence = takes_tokens(model.module) or huggingface.is_hugging_face(model.module)
+    is_sequence = model.info.takes_tokens or model.info.library == "transformers"
     return [is_sequence and tensor.ndim == 2 for tensor in tensors_in(inputs.values)]
 
 

@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from prunecli.checkpoint.formats.onnx_file import set_manifest
+from prunecli.checkpoint.formats.onnx_graph import nodes_of
 from prunecli.checkpoint.manifest import Manifest
-from prunecli.checkpoint.onnx_file import set_manifest
-from prunecli.checkpoint.onnx_graph import nodes_of
 from prunecli.deploy.program import WRAPPED, Program, Tensors, exporting
 from prunecli.deploy.runtime import open_session
 from prunecli.errors import PruneError, some_of
-from prunecli.models.huggingface import is_hugging_face
+from prunecli.models.adapters.huggingface import is_hugging_face
 from prunecli.models.inputs import map_tensors
 from prunecli.models.loader import copy_of
 from prunecli.models.model import Model
-from prunecli.pattern import parse_structured
-from prunecli.reporting.report import TensorReport
+from prunecli.pattern import parse_nm
+from prunecli.results import TensorReport
 from prunecli.usercode import require_package
 
 _ONE_FILE_BYTES = 1_900_000_000  # protobuf stops at 2 GB
@@ -103,7 +103,7 @@ def check_survival(before: Sequence[TensorReport], after: Sequence[TensorReport]
     run is dropped, which is no loss; one that turns up without its pattern is."""
 
     def sizes(rows: Sequence[TensorReport], with_pattern: bool) -> Counter[int]:
-        return Counter(prod(row.shape) for row in rows if bool(parse_structured(row.pattern or "")) == with_pattern)
+        return Counter(prod(row.shape) for row in rows if bool(parse_nm(row.pattern or "")) == with_pattern)
 
     lost = (sizes(before, True) - sizes(after, True)) & (
         sizes([row for row in after if row.axis is not None], False) - sizes(before, False)
@@ -112,7 +112,7 @@ def check_survival(before: Sequence[TensorReport], after: Sequence[TensorReport]
         names = [
             row.name
             for row in after
-            if row.axis is not None and prod(row.shape) in lost and not parse_structured(row.pattern or "")
+            if row.axis is not None and prod(row.shape) in lost and not parse_nm(row.pattern or "")
         ]
         raise PruneError(
             f"The N:M pattern does not hold in the ONNX weights {some_of(names)}, so nothing was written. "

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
-from prunecli.channels.trace import inference
 from prunecli.deploy import examples
 from prunecli.errors import InputError, PruneError, raise_if_exhausted, trying
+from prunecli.graph.trace import inference
 from prunecli.models.inputs import Inputs, map_tensors, tensors_in
 from prunecli.models.model import Model
 from prunecli.training.evaluation import keeping_modes

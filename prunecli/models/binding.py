@@ -12,9 +12,9 @@ from prunecli.checkpoint.live import describe_module, extra_states
 from prunecli.checkpoint.table import Checkpoint, ModuleInfo, StateDict
 from prunecli.checkpoint.tensor import Shape, Tensor
 from prunecli.errors import InputError
-from prunecli.models import huggingface
+from prunecli.models.adapters import huggingface
 from prunecli.models.resize import sizes_of_lazy
-from prunecli.sparsity.kinds import dotless_twins
+from prunecli.sparsity.kinds import dotless_ema_keys
 from prunecli.sparsity.weights import find_weights
 
 _WRAPPERS = re.compile(r"(^|(?<=\.))((module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.)+")
@@ -165,8 +165,8 @@ def _bind_by_name(
 ) -> Iterator[Binding]:
     """`states` are the module's keys of extra state."""
     own = {_bare(key): key for key in tensors}
-    twins = dotless_twins({key: tensor.shape for key, tensor in state_dict.tensors.items()})
-    aliases = {**state_dict.aliases, **{key: f"model_ema.{twin[6:]}" for key, twin in twins.items()}}
+    originals = dotless_ema_keys({key: tensor.shape for key, tensor in state_dict.tensors.items()})
+    aliases = {**state_dict.aliases, **{key: f"model_ema.{original[6:]}" for key, original in originals.items()}}
     saved = {_bare(aliases.get(key, key)): key for key in state_dict.tensors if key not in state_dict.cached}
     saved_states = {_bare(key): key for key in (*state_dict.tensors, *state_dict.extra) if is_extra(key)}
     saved = {bare: key for bare, key in saved.items() if bare not in saved_states}

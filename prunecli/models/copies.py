@@ -62,7 +62,7 @@ def _nearness(first: Binding, second: Binding) -> float:
     return sum(cosines) / max(len(cosines), 1)
 
 
-def is_twin(copy: Binding, first: Binding) -> bool:
+def is_duplicate(copy: Binding, first: Binding) -> bool:
     """Whether it holds the same values, to the precision of the narrower type."""
     for key in (*copy.keys, *copy.pieces):
         for names in zip(copy.saved_keys(key), first.saved_keys(key), strict=False):

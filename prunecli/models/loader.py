@@ -15,21 +15,21 @@ from prunecli.checkpoint.live import mark_pruned, read_module
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Shape, Tensor
+from prunecli.config.schema import ModelSpec
+from prunecli.config.values import shapes_of
 from prunecli.errors import InputError
 from prunecli.globs import Named, matching_any
-from prunecli.models import huggingface
+from prunecli.models.adapters import describe_model, huggingface
 from prunecli.models.binding import bind, first_names, tensors_of
-from prunecli.models.blocks import own_matrices
 from prunecli.models.copies import Bystander, find_bystanders, find_copies
 from prunecli.models.fit import check_constants, check_fit, restore_groups
-from prunecli.models.inputs import Inputs, as_inputs, default_shape
+from prunecli.models.info import own_matrices
+from prunecli.models.inputs import Inputs, as_inputs
 from prunecli.models.model import Model, saved_values, stand_in
 from prunecli.models.reference import build, find_factory, is_registered, plain_arguments, takes
 from prunecli.models.resize import assign, refresh
 from prunecli.models.state import let_layers_resize, load_the_rest
-from prunecli.sparsity.adapters import require_base_model
-from prunecli.spec import ModelSpec
-from prunecli.spec_values import shapes_of
+from prunecli.sparsity.lora import require_base_model
 from prunecli.usercode import blame, importable, load_code
 
 
@@ -67,7 +67,7 @@ def open_model(
         dtype = _stored_dtype(checkpoint)
         empty = huggingface.without_weights(config, dtype) if streams and not arguments else None
         if empty and _is_all_saved(empty, checkpoint):
-            module, on_disk = empty, own_matrices(empty)
+            module, on_disk = empty, own_matrices(empty, settings.blocks)
         else:
             module, holds_weights = huggingface.from_checkpoint(checkpoint, dtype, arguments), True
     else:
@@ -97,7 +97,8 @@ def open_model(
             )
 
     name = reference if isinstance(reference, str) else None
-    default = [shape for shape in [default_shape(module, name, config)] if shape]
+    info = describe_model(module, name, config, settings.blocks)
+    default = [info.input_shape] if info.input_shape else []
     # A recorded shape other than the default was given in an earlier run.
     is_given = settings.input_shape is not None or bool(shapes and shapes != default)
     shapes = shapes or default
@@ -105,6 +106,7 @@ def open_model(
     examples, further = _examples(settings.example_inputs, module)
     return Model(
         module,
+        info,
         copies,
         shapes,
         examples,
@@ -166,8 +168,9 @@ def fresh_model(settings: ModelSpec) -> tuple[Checkpoint, Model]:
     checkpoint = read_module(module)
     model = open_model(checkpoint, settings, live=module)
     name = settings.ref if isinstance(settings.ref, str) else None
-    shapes = model.shapes or [shape for shape in [default_shape(module, name, {})] if shape]
-    return checkpoint, replace(model, shapes=shapes, record=_record(name, arguments, shapes), reference=name)
+    info = describe_model(module, name, {}, settings.blocks)
+    shapes = model.shapes or ([info.input_shape] if info.input_shape else [])
+    return checkpoint, replace(model, info=info, shapes=shapes, record=_record(name, arguments, shapes), reference=name)
 
 
 def _record(reference: str | None, arguments: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[str, Any]:

@@ -13,15 +13,18 @@ from torch import nn
 from prunecli.checkpoint.live import to_torch
 from prunecli.checkpoint.tensor import Shape
 from prunecli.errors import InputError, some_of
-from prunecli.models import huggingface
+from prunecli.models.adapters import huggingface
 from prunecli.models.binding import Binding, tensors_of
-from prunecli.models.copies import Bystander, is_average, is_twin
+from prunecli.models.copies import Bystander, is_average, is_duplicate
+from prunecli.models.info import ModelInfo
 from prunecli.models.inputs import Inputs, as_inputs, random_inputs
+from prunecli.results import ModelSummary
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
     module: nn.Module
+    info: ModelInfo
     copies: Sequence[Binding]  # the module holds the first
     shapes: Sequence[Shape]  # of its inputs; empty if unknown
     examples: Any  # the user's own inputs, or code that makes them
@@ -43,16 +46,16 @@ class Model:
         return {key for keys in self.on_disk.values() for key in keys}
 
     @cached_property
-    def twins(self) -> list[Binding]:
+    def duplicates(self) -> list[Binding]:
         """The copies that equal the first, as a folder's `.bin` equals its safetensors."""
-        return [copy for copy in self.copies[1:] if is_twin(copy, self.copies[0])]
+        return [copy for copy in self.copies[1:] if is_duplicate(copy, self.copies[0])]
 
     @property
     def following_copies(self) -> list[Binding]:
         """Those that get the trained weights too: a loader that prefers the EMA or the other file format must not
         find the old ones, but a teacher or a snapshot stays as it is."""
         first, *others = self.copies
-        return [copy for copy in others if is_average(copy, first) or (self.folder and copy in self.twins)]
+        return [copy for copy in others if is_average(copy, first) or (self.folder and copy in self.duplicates)]
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -61,8 +64,7 @@ class Model:
     @property
     def labels(self) -> dict[str, int]:
         """The class names that the checkpoint or a Hugging Face model knows."""
-        names = dict(enumerate(self.classes)) or getattr(getattr(self.module, "config", None), "id2label", None) or {}
-        return {name: int(label) for label, name in names.items()}
+        return {name: label for label, name in enumerate(self.classes)} or dict(self.info.labels)
 
     @property
     def other_copies(self) -> str:
@@ -76,6 +78,12 @@ class Model:
     def can_run(self) -> bool:
         return bool(self.shapes) or self.examples is not None
 
+    @property
+    def summary(self) -> ModelSummary:
+        info, kinds = self.info, [norm.kind for norm in self.info.norms.values()]
+        shapes = tuple(map(tuple, self.shapes))
+        return ModelSummary(info.library, info.task, shapes, tuple(info.blocks), kinds.count("bn"), kinds.count("ln"))
+
     def name_on_disk(self, key: str) -> str:
         return self.copies[0].keys.get(key, key)
 
@@ -85,7 +93,7 @@ class Model:
         if not self.shapes:
             raise InputError("The model's input is unknown. Add --input-shape with the batch, such as 1,3,224,224.")
         shapes = [(batch or shape[0], *shape[1:]) for shape in self.shapes]
-        return random_inputs(self.module, shapes, seed).copy_to(self.device)
+        return random_inputs(self.module, self.info, shapes, seed).copy_to(self.device)
 
     def all_inputs(self, batch: int | None = None) -> list[Inputs]:
         return [self.inputs(batch), *(inputs.copy_to(self.device) for inputs in self.further_examples)]

@@ -10,9 +10,10 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from prunecli.errors import InputError, suggestion
+from prunecli.errors import InputError
+from prunecli.models.adapters import timm, torchvision
 from prunecli.models.chain import Chain
-from prunecli.usercode import blame, is_code_reference, load_code, require_package
+from prunecli.usercode import blame, is_code_reference, load_code
 
 Factory = Callable[..., Any]
 _REGISTERED = re.compile(r"cfg|(timm|torchvision):[\w.-]+")
@@ -44,25 +45,12 @@ def find_factory(reference: str | Factory) -> Factory:
     if reference == "cfg":
         return Chain
     if library == "timm":
-        timm = require_package("timm", "vision")
-        if not is_registered(reference) or not timm.is_model(name):
-            raise InputError(f"timm has no model '{name}'.{suggestion(name, timm.list_models())}")
-        return lambda **arguments: timm.create_model(name, **arguments)
+        return timm.factory(name, is_registered(reference))
     if library == "torchvision":
-        return _torchvision_factory(name)
+        return torchvision.factory(name)
     if not is_code_reference(reference):
         raise InputError(f"'{reference}' is not a model. Use timm:NAME, torchvision:NAME, cfg or file.py:Class.")
     return load_code(reference)
-
-
-def _torchvision_factory(name: str) -> Factory:
-    models = require_package("torchvision", "vision").models
-    if name.lower() not in models.list_models():
-        raise InputError(f"torchvision has no model '{name}'.{suggestion(name, models.list_models())}")
-    builder = models.get_model_builder(name)
-    # Detection and segmentation builders download a backbone unless told not to.
-    offline = {"weights_backbone": None} if takes(builder, "weights_backbone") else {}
-    return lambda **arguments: builder(**offline | arguments)
 
 
 def takes(factory: Factory, parameter: str) -> bool:

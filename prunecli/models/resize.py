@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
-from prunecli.models.huggingface import is_hugging_face
+from prunecli.models.adapters.huggingface import is_hugging_face
 
 Attributes = Mapping[str, Mapping[str, Any]]
 

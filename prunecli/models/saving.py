@@ -7,7 +7,7 @@ import torch
 from prunecli.checkpoint.extra_state import is_extra
 from prunecli.checkpoint.live import from_torch, to_torch
 from prunecli.checkpoint.tensor import Tensor
-from prunecli.models import huggingface
+from prunecli.models.adapters import huggingface
 from prunecli.models.binding import Binding, tensors_of
 from prunecli.models.model import Model
 

@@ -7,16 +7,16 @@ from functools import partial
 
 import torch
 
-from prunecli.channels.groups import Graph, Group
-from prunecli.channels.labels import Axis
-from prunecli.channels.proof import Prover
-from prunecli.channels.reindex import Choice
 from prunecli.data.source import derive_seed
+from prunecli.graph.groups import Graph, Group
+from prunecli.graph.labels import Axis
+from prunecli.graph.reindex import Choice
+from prunecli.graph.verification import Verifier
 from prunecli.models.model import Model, read_weight
-from prunecli.pattern import Structured
+from prunecli.pattern import NM
 from prunecli.permutation.stripes import Found, Problem, problem_for, solve
 from prunecli.progress import progress
-from prunecli.workers import Task, run_tasks
+from prunecli.workers import WorkItem, run_work
 
 _SIDE_BY_SIDE = 1 << 22  # larger problems take a turn each, with all threads on their tiles
 
@@ -32,15 +32,15 @@ class Reordering:
 def find_reordering(
     model: Model,
     graph: Graph,
-    patterns: Mapping[Axis, Structured],
-    amplitudes: Mapping[str, torch.Tensor],
+    patterns: Mapping[Axis, NM],
+    rms: Mapping[str, torch.Tensor],
     fixed: Mapping[Axis, str],
     effort: str,
     seed: int,
     quiet: bool,
 ) -> Reordering:
     """`patterns` are those of the axes that get a mask, and `fixed` says why an axis must keep its order.
-    A weight with `amplitudes` counts by its size times its input's."""
+    A weight with an input `rms` counts by its size times that."""
     left_alone: dict[Group, str] = {}
     problems: list[Problem] = []
     for group in graph.groups:
@@ -52,21 +52,21 @@ def find_reordering(
 
     def scores(name: str) -> torch.Tensor:
         values = read_weight(model.module, model.copies[0], name, graph.trace.tensors[name]).float().abs().cpu()
-        if name not in amplitudes:
+        if name not in rms:
             return values
-        values *= amplitudes[name].cpu()
+        values *= rms[name].cpu()
         return values.div_(values.mean().clamp_min(1e-30))  # layers' inputs differ in scale, not in worth
 
-    start, tasks = time.perf_counter(), {}
+    start, items = time.perf_counter(), {}
     for index, problem in enumerate(problems):
-        tasks[problem.group] = Task(
+        items[problem.group] = WorkItem(
             problem.size + (1 << 17), partial(solve, problem, scores, effort, derive_seed(seed, index))
         )
     results: dict[Group, Found] = {}
-    with progress("Searching for permutations", sum(task.size for task in tasks.values()), quiet) as advance:
+    with progress("Searching for permutations", sum(item.size for item in items.values()), quiet) as advance:
         for is_large in (False, True):
-            own = {group: task for group, task in tasks.items() if (task.size > _SIDE_BY_SIDE) == is_large}
-            results |= dict(zip(own, run_tasks(list(own.values()), advance, serial=is_large), strict=True))
+            own = {group: item for group, item in items.items() if (item.size > _SIDE_BY_SIDE) == is_large}
+            results |= dict(zip(own, run_work(list(own.values()), advance, serial=is_large), strict=True))
     seconds = time.perf_counter() - start
 
     gains = {
@@ -75,9 +75,9 @@ def find_reordering(
         if found.after > found.before * (1 + 1e-7)
     }
     left_alone |= dict.fromkeys(results.keys() - gains.keys(), "no other order keeps more")
-    choice, prover = {group: results[group].order for group in graph.groups if group in gains}, Prover(model, graph)
-    while choice and (failure := prover.check(choice)):
-        left_alone |= prover.culprits(choice, failure)
+    choice, verifier = {group: results[group].order for group in graph.groups if group in gains}, Verifier(model, graph)
+    while choice and (failure := verifier.check(choice)):
+        left_alone |= verifier.culprits(choice, failure)
         choice = {group: order for group, order in choice.items() if group not in left_alone}
     return Reordering(choice, {group: gains[group] for group in choice}, left_alone, seconds)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prunecli.permutation.kernels import anneal
-from prunecli.workers import Task, run_tasks
+from prunecli.workers import WorkItem, run_work
 
 Columns = NDArray[np.uint8]  # (columns, rows)
 Order = NDArray[np.int64]
@@ -61,7 +61,7 @@ def search(columns: Columns, n: int, m: int, effort: str, seed: int) -> Order:
     for part in np.array_split(temperatures, 1 if tiles == 1 else min(sweeps, 16 * tiles)):
         stripes = np.array_split(generator.permutation(count // m), tiles)
         places = [(tile[:, None] * m + np.arange(m)).ravel() for tile in stripes]
-        run_tasks([Task(_TILE_BYTES, partial(anneal_tile, tile, part)) for tile in places])
+        run_work([WorkItem(_TILE_BYTES, partial(anneal_tile, tile, part)) for tile in places])
     return order
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from prunecli.channels.groups import Graph, Group
-from prunecli.channels.labels import Axis, Labels
-from prunecli.channels.reindex import places_of, reordered
-from prunecli.pattern import Structured
+from prunecli.graph.groups import Graph, Group
+from prunecli.graph.labels import Axis, Labels
+from prunecli.graph.reindex import places_of, reordered
+from prunecli.pattern import NM
 from prunecli.permutation.search import quantised, search
 from prunecli.sparsity.masks import keep_n_of_m
 
@@ -23,7 +23,7 @@ _MOST_ROWS = 1 << 16
 
 class Reader(NamedTuple):
     axis: Axis
-    pattern: Structured
+    pattern: NM
 
 
 class Found(NamedTuple):
@@ -39,7 +39,7 @@ class Problem:
     graph: Graph
     group: Group
     readers: Sequence[Reader]
-    pattern: Structured
+    pattern: NM
     slots: NDArray[np.int64]  # of the group's channels, stripe after stripe
     places: Sequence[tuple[Axis, NDArray[np.int64]]]  # wherever a reader has those stripes, their indices in it
 
@@ -51,7 +51,7 @@ class Problem:
         ) * len(self.slots)
 
 
-def problem_for(graph: Graph, group: Group, patterns: Mapping[Axis, Structured]) -> Problem | str:
+def problem_for(graph: Graph, group: Group, patterns: Mapping[Axis, NM]) -> Problem | str:
     """Or the reason that there is none. The largest reader sets the stripes, and those that share them join in."""
     readers = [Reader(axis, patterns[axis]) for axis in group.axes if axis in patterns]
     if not readers:
@@ -102,7 +102,7 @@ def _matrix(problem: Problem, scores: Scores) -> NDArray[np.float32]:
     return np.concatenate(list(parts()), axis=1)
 
 
-def _kept(columns: NDArray[np.float32], order: NDArray[np.int64], pattern: Structured) -> float:
+def _kept(columns: NDArray[np.float32], order: NDArray[np.int64], pattern: NM) -> float:
     total = 0.0
     for start in range(0, len(order), 64 * pattern.m):
         stripes = columns[order[start : start + 64 * pattern.m]].reshape(-1, pattern.m, columns.shape[1])

@@ -1,1 +1,1 @@
-"""The Report value, the checks on it, and its views."""
+"""Measuring and checking a checkpoint, and showing a report as text, HTML or Markdown."""

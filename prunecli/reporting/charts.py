@@ -5,7 +5,7 @@ from html import escape
 from typing import NamedTuple
 
 from prunecli.errors import printable
-from prunecli.reporting.report import CloseUp, Pictures
+from prunecli.results import CloseUp, Pictures
 
 _WIDTH, _HEIGHT, _LEFT, _TOP = 880, 150, 52, 18
 _CELL = 12

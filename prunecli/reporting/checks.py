@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 
 from prunecli.errors import some_of
-from prunecli.pattern import Structured
-from prunecli.reporting.density import Measured, coverage, share
-from prunecli.reporting.report import Check, Latency
+from prunecli.pattern import NM
+from prunecli.reporting.density import Measured, coverage
+from prunecli.results import Check, Latency, share
 
 # As whole words, or as the end of one: `logloss` and `top1err`, but neither `glossary` nor `inferred`.
 _LOWER_IS_BETTER = re.compile(
@@ -17,9 +17,9 @@ _LOWER_IS_BETTER = re.compile(
 )
 
 
-def check_pattern(measured: Measured, pattern: Structured, parameters: int) -> Check:
+def check_pattern(measured: Measured, pattern: NM, parameters: int) -> Check:
     eligible = [(layer, outcome) for layer, outcome in measured if layer.pattern]
-    failing = [layer.weight.name for layer, outcome in eligible if not outcome.survey.holds(pattern)]
+    failing = [layer.weight.name for layer, outcome in eligible if not outcome.measurement.holds(pattern)]
     verdict = f"{len(failing)} break it: {some_of(failing, 3)}" if failing else "all hold it"
     return Check(pattern.name, not failing, f"{_covers(eligible, parameters)}; {verdict}")
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import some_of
-from prunecli.pattern import parse_structured
-from prunecli.reporting.report import Coverage, TensorReport, Totals
+from prunecli.pattern import parse_nm
+from prunecli.results import Coverage, TensorReport, Totals, share
 from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.sweep import Outcome
 from prunecli.sparsity.weights import ROLE_NAMES
@@ -25,24 +25,24 @@ def tensor_reports(measured: Measured, manifest: Manifest | None) -> tuple[Tenso
 
 
 def _rows(layer: Layer, outcome: Outcome, manifest: Manifest | None) -> Iterator[TensorReport]:
-    weight, kind, survey = layer.weight, layer.kind, outcome.survey
+    weight, kind, measurement = layer.weight, layer.kind, outcome.measurement
     values = weight.values
     pattern = retained = None
     recorded = manifest.tensors.get(weight.name) if manifest else None
-    if recorded and recorded.nonzero == survey.nonzero:
+    if recorded and recorded.nonzero == measurement.nonzero:
         retained = recorded.retained
-        claimed = parse_structured(recorded.pattern)
+        claimed = parse_nm(recorded.pattern)
         # The weights cannot tell a greedy mask from the best, but the claim counts only if they bear it out.
-        if outcome.tally or (claimed and survey.holds(claimed)):
+        if outcome.tally or (claimed and measurement.holds(claimed)):
             pattern = recorded.pattern
     if pattern is None and kind.axis is not None:
-        pattern = survey.pattern(values.numel)
+        pattern = measurement.pattern(values.numel)
     yield TensorReport(
         weight.name,
         values.shape,
         values.dtype.name,
-        survey.nonzero,
-        share(survey.nonzero, values.numel),
+        measurement.nonzero,
+        share(measurement.nonzero, values.numel),
         kind.types[0] if kind.types else None,
         pattern,
         kind.axis,
@@ -62,7 +62,7 @@ def totals(measured: Measured, size: int, before: bool = False) -> Totals:
     for layer, outcome in measured:
         if _is_parameter(layer):
             parameters += layer.weight.values.numel
-            nonzero += outcome.tally.nonzero_before if before and outcome.tally else outcome.survey.nonzero
+            nonzero += outcome.tally.nonzero_before if before and outcome.tally else outcome.measurement.nonzero
             if "gain" in layer.weight.companions:
                 parameters += layer.weight.companion("gain").numel
                 nonzero += outcome.companion_nonzero.get("gain", 0)
@@ -80,7 +80,7 @@ def _is_parameter(layer: Layer) -> bool:
 def coverage(measured: Measured) -> Coverage:
     distinct = [(layer, outcome) for layer, outcome in measured if not layer.alias]
     parameters = sum(layer.weight.values.numel for layer, _ in distinct)
-    nonzero = sum(outcome.survey.nonzero for _, outcome in distinct)
+    nonzero = sum(outcome.measurement.nonzero for _, outcome in distinct)
     tallies = [outcome.tally for _, outcome in distinct if outcome.tally]
     retained = share(sum(t.magnitude for t in tallies), sum(t.magnitude_before for t in tallies))
     return Coverage(len(measured), parameters, share(nonzero, parameters), round(retained, 6) if tallies else None)
@@ -106,7 +106,3 @@ def unmeasured(checkpoint: Checkpoint, has_key: bool) -> list[str]:
         if kind != "not a tensor" and "weight" in key.rpartition(".")[2]
     ]
     return names if has_key else [*checkpoint.unread, *names]
-
-
-def share(part: float, whole: float) -> float:
-    return part / whole if whole and whole != float("inf") else 1.0

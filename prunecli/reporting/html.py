@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from prunecli.reporting import charts
 from prunecli.reporting.charts import Column, text
 from prunecli.reporting.layout import PAGE_MARK, in_reading_order
-from prunecli.reporting.report import Pictures, Report
 from prunecli.reporting.sheets import Sheet, comparison_sheet, overview_sheet, tensor_sheet
+from prunecli.results import Pictures, Report
 
 _STYLE = """
 :root{color-scheme:light dark;--ink:light-dark(#1c2128,#e3e7ec);--soft:light-dark(#59636e,#9aa4b0);

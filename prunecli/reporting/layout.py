@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from prunecli.errors import printable
-from prunecli.reporting.report import LayerWidth, TensorReport
+from prunecli.results import LayerWidth, TensorReport
 
 PAGE_MARK = "<!-- prunecli report -->"
 Row = TypeVar("Row", TensorReport, LayerWidth)

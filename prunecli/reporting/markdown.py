@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from prunecli.errors import printable
 from prunecli.reporting.layout import PAGE_MARK
-from prunecli.reporting.report import Report
 from prunecli.reporting.sheets import Sheet, comparison_sheet, overview_sheet, tensor_sheet
+from prunecli.results import Report
 
 _MAX_ROWS = 100  # a comment may hold 65,536 characters
 _ENTITIES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}

@@ -9,8 +9,8 @@ import numpy as np
 from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.dtypes import Array
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.pattern import parse_structured
-from prunecli.reporting.report import CloseUp, LayerWidth, Pictures, Report, TensorReport, Totals
+from prunecli.pattern import parse_nm
+from prunecli.results import CloseUp, LayerWidth, Pictures, Report, TensorReport, Totals
 
 _BINS, _ROWS, _COLUMNS = 40, 16, 64
 
@@ -105,5 +105,5 @@ def _close_up(checkpoint: Checkpoint, rows: Sequence[TensorReport]) -> CloseUp |
     limits = {_output_axis(row): _ROWS, row.axis: _COLUMNS}
     corner = tensor.read(tuple((0, min(size, limits.get(axis, 1))) for axis, size in enumerate(tensor.shape)))
     kept = np.moveaxis(dtypes.magnitudes(corner, tensor.dtype) != 0, row.axis, -1).reshape(-1, corner.shape[row.axis])
-    pattern = parse_structured(row.pattern or "")
+    pattern = parse_nm(row.pattern or "")
     return CloseUp(row.name, pattern.m if pattern else None, tuple(map(tuple, kept.tolist())))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from prunecli.reporting.layout import fold, in_reading_order, label, mean_density, shape_text, size_text
-from prunecli.reporting.report import Report, Totals
+from prunecli.results import Report, Totals
 
 Sheet = Sequence[Sequence[str]]
 

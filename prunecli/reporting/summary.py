@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from prunecli.errors import printable, some_of
 from prunecli.reporting.layout import size_text, wrap
-from prunecli.reporting.report import Calibration, Exported, Latency, Proof, Report, Scales, Training
+from prunecli.results import Calibration, Exported, Latency, ModelSummary, Proof, Report, Scales, Training
 
 
 def summary_blocks(report: Report, width: int, verbose: bool) -> list[list[str]]:
     totals = [
+        *_model(report.model if verbose else None, width),
         *_training(report.training, width, verbose),
         *_ranking(report, width, verbose),
         *_proof(report.proof, width),
@@ -17,6 +18,15 @@ def summary_blocks(report: Report, width: int, verbose: bool) -> list[list[str]]
     totals += _summary(report)
     totals += [*_calibration(report.calibration), *_metrics(report), *_latency(report.latency), *_export(report.export)]
     return [totals, _scales(report.scales) if report.scales and (report.scales.bn_l1 or verbose) else []]
+
+
+def _model(model: ModelSummary | None, width: int) -> list[str]:
+    if model is None:
+        return []
+    facts = [model.library, model.task, *(f"input {list(shape)}" for shape in model.input_shapes)]
+    facts += [f"{model.batch_norms} BatchNorms", f"{model.other_norms} other norms"]
+    lines = {"Model": ", ".join(filter(None, facts)), "Blocks": ", ".join(model.blocks) or "the whole model"}
+    return [line for label, text in lines.items() for line in wrap(f"{label:<12}{text}", width, " " * 12)]
 
 
 def _ranking(report: Report, width: int, verbose: bool) -> list[str]:

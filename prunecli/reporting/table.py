@@ -6,8 +6,8 @@ from math import prod
 
 from prunecli.errors import printable, some_of
 from prunecli.reporting.layout import columns, fold, label, mean_density, shape_text, wrap
-from prunecli.reporting.report import GroupReport, LayerWidth, Report, TensorReport
 from prunecli.reporting.summary import summary_blocks
+from prunecli.results import GroupReport, LayerWidth, Report, TensorReport
 
 _MAX_ROWS = 60
 _INDEX = re.compile(r"\.[0-9]+")

@@ -12,7 +12,7 @@ from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.dtypes import Array, DType
 from prunecli.checkpoint.tensor import Box
 from prunecli.errors import InputError
-from prunecli.pattern import Custom, MaskFunction, Structured, Unstructured
+from prunecli.pattern import NM, Custom, MaskFunction, Unstructured
 from prunecli.progress import progress
 from prunecli.sparsity import masks
 from prunecli.sparsity.effective import EffectiveWeight
@@ -49,8 +49,8 @@ def make_choosers(
     pools: dict[Hashable, list[int]] = {}
     for index, (layer, weight) in enumerate(zip(layers, weights, strict=True)):
         pattern = layer.pattern
-        if isinstance(pattern, Structured):
-            choosers[index] = _structured(pattern, weight, _scorer(layer, weight, weight.dtype, seed), seed)
+        if isinstance(pattern, NM):
+            choosers[index] = _n_of_m(pattern, weight, _scorer(layer, weight, weight.dtype, seed), seed)
         elif isinstance(pattern, Custom):
             choosers[index] = Chooser(_custom(pattern.function, layer, weight), sys.maxsize)
         elif (
@@ -93,7 +93,7 @@ def _random_scores(entropy: tuple[int, int], magnitudes: Array, box: Box) -> Arr
     return scores.view(np.uint32)
 
 
-def _structured(pattern: Structured, weight: EffectiveWeight, score: Scorer, seed: int | None) -> Chooser:
+def _n_of_m(pattern: NM, weight: EffectiveWeight, score: Scorer, seed: int | None) -> Chooser:
     axis = weight.axis
     assert axis is not None
     axes = (weight.output_axis, axis)

@@ -8,11 +8,11 @@ import numpy as np
 
 from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.dtypes import Array, DType
-from prunecli.checkpoint.pieces import PIECE_BYTES, piece_tasks
+from prunecli.checkpoint.pieces import PIECE_BYTES, piece_work
 from prunecli.checkpoint.tensor import Box, Shape, Tensor
 from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.weights import Role
-from prunecli.workers import run_tasks
+from prunecli.workers import run_work
 
 
 class EffectiveWeight(NamedTuple):
@@ -95,5 +95,5 @@ def slice_norms(
             slices_of(total, box)[...] += np.square(values).sum(axis=summed, keepdims=True)
 
     # One thread, so that the sums come out the same on every run.
-    run_tasks(piece_tasks(weight.values, partial(add, squares), steps, piece_bytes), serial=True)
+    run_work(piece_work(weight.values, partial(add, squares), steps, piece_bytes), serial=True)
     return np.sqrt(squares)

@@ -76,8 +76,8 @@ def classify(state_dict: StateDict, weights: Sequence[Weight]) -> Iterator[Kind]
         flat_moments(state_dict.tensors),
         bool(state_dict.config),
     )
-    twins = dotless_twins(shapes)
-    return (_kind(twins.get(weight.layer_key, weight.layer_key), weight, evidence) for weight in weights)
+    originals = dotless_ema_keys(shapes)
+    return (_kind(originals.get(weight.layer_key, weight.layer_key), weight, evidence) for weight in weights)
 
 
 def _expert_owners(keys: Iterable[str]) -> frozenset[str]:
@@ -111,12 +111,12 @@ def _gpt2_axis(shapes: Mapping[str, Shape], config: Mapping[str, object]) -> int
     return 0 if config.get("model_type") in _GPT2_TYPES else None
 
 
-def dotless_twins(shapes: Mapping[str, Shape]) -> dict[str, str]:
+def dotless_ema_keys(shapes: Mapping[str, Shape]) -> dict[str, str]:
     """Stable Diffusion's EMA stores `model.a.b.weight` as `model_ema.abweight`."""
     if not any(key.startswith("model_ema.") for key in shapes):
         return {}
-    twins = {"model_ema." + key[6:].replace(".", ""): key for key in shapes if key.startswith("model.")}
-    return {twin: key for twin, key in twins.items() if shapes.get(twin) == shapes[key]}
+    originals = {"model_ema." + key[6:].replace(".", ""): key for key in shapes if key.startswith("model.")}
+    return {original: key for original, key in originals.items() if shapes.get(original) == shapes[key]}
 
 
 def _kind(key: str, weight: Weight, evidence: _Evidence) -> Kind:

@@ -5,16 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from prunecli.checkpoint import dtypes, packed
+from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.dtypes import Array
-from prunecli.checkpoint.media import Computed, Storage
-from prunecli.checkpoint.packed import Packing
+from prunecli.checkpoint.formats import packed
+from prunecli.checkpoint.formats.packed import Packing
 from prunecli.checkpoint.pieces import PIECE_BYTES
+from prunecli.checkpoint.storage import Computed, Storage
 from prunecli.checkpoint.tensor import Tensor, contiguous, read_flat, write_flat
-from prunecli.pattern import parse_structured
+from prunecli.pattern import parse_nm
 from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.masks import keep_n_of_m
-from prunecli.workers import Task
+from prunecli.workers import WorkItem
 
 _APEX_TYPES = ("Linear", "Conv1d", "Conv2d", "Conv3d", "MultiheadAttention")
 
@@ -24,7 +25,7 @@ def packings_for(layers: Sequence[Layer], patterns: Mapping[str, str | None]) ->
     return {
         layer.weight.key: Packing(layer.weight.values.shape, layer.kind.axis, pattern.n, pattern.m)
         for layer in layers
-        if (pattern := parse_structured(patterns.get(layer.weight.name) or "")) and layer.kind.axis is not None
+        if (pattern := parse_nm(patterns.get(layer.weight.name) or "")) and layer.kind.axis is not None
         if not {"mask", "gain"} & layer.weight.companions.keys()
     }
 
@@ -37,7 +38,7 @@ def packed_parts(key: str, tensor: Tensor, packing: Packing) -> dict[str, Tensor
     }
 
 
-def pack_tasks(tensor: Tensor, packing: Packing, values: Tensor, indices: Tensor) -> list[Task[None]]:
+def pack_work(tensor: Tensor, packing: Packing, values: Tensor, indices: Tensor) -> list[WorkItem[None]]:
     def pack(start: int, stop: int) -> None:
         bits = read_flat(tensor, start, stop)
         keep = _kept(bits, tensor, packing)
@@ -46,7 +47,7 @@ def pack_tasks(tensor: Tensor, packing: Packing, values: Tensor, indices: Tensor
 
     step = max(PIECE_BYTES // tensor.dtype.size // packing.unit, 1) * packing.unit
     ranges = [(start, min(start + step, tensor.numel)) for start in range(0, tensor.numel, step)]
-    return [Task((stop - start) * tensor.dtype.size, partial(pack, start, stop)) for start, stop in ranges]
+    return [WorkItem((stop - start) * tensor.dtype.size, partial(pack, start, stop)) for start, stop in ranges]
 
 
 def _kept(bits: Array, tensor: Tensor, packing: Packing) -> Array:

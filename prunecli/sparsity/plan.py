@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from prunecli.checkpoint.table import Checkpoint
+from prunecli.config.schema import Selection, SparsifySpec
+from prunecli.config.values import as_share
 from prunecli.errors import InputError
 from prunecli.globs import Named, matching, matching_any
-from prunecli.pattern import Pattern, Structured
-from prunecli.sparsity.adapters import require_merged
+from prunecli.pattern import NM, Pattern, Unstructured, parse_pattern
 from prunecli.sparsity.kinds import UNKNOWN, Kind, classify, quantization_scale
 from prunecli.sparsity.layer import Layer
+from prunecli.sparsity.lora import require_merged
 from prunecli.sparsity.sharing import protect_shared
 from prunecli.sparsity.weights import Weight, find_weights
-from prunecli.spec import Selection
 
 # What sparse tensor cores need of a half-precision layer, and so what Apex ASP requires.
 _INPUT_MULTIPLE, _OUTPUT_MULTIPLE = 16, 8
@@ -133,7 +134,7 @@ def _misfit(weight: Weight, kind: Kind, pattern: Pattern, selection: Selection) 
     is_free = pattern.name == "unstructured"
     input_steps = [selection.input_multiple or (1 if is_free else _INPUT_MULTIPLE)]
     output_steps = [selection.output_multiple or (1 if is_free else _OUTPUT_MULTIPLE)]
-    if isinstance(pattern, Structured):
+    if isinstance(pattern, NM):
         input_steps.append(pattern.m)
         output_steps.append(pattern.m if pattern.two_way else 1)
     for side, length, steps in (
@@ -144,3 +145,19 @@ def _misfit(weight: Weight, kind: Kind, pattern: Pattern, selection: Selection) 
             if length % step:
                 return f"{side} ({length}) are not a multiple of {step}"
     return None
+
+
+def patterns_of(settings: SparsifySpec) -> tuple[Pattern, dict[str, Pattern]]:
+    """The default, and those of single layers by glob."""
+    pooled = settings.scope == "global"
+    default = parse_pattern(settings.pattern, settings.density, pooled)
+    patterns = {
+        glob: parse_pattern(str(choice), settings.density, pooled)
+        if (share := as_share(choice)) is None
+        else Unstructured(share)
+        for glob, choice in settings.patterns.items()
+    }
+    uses_density = any(isinstance(pattern, Unstructured) for pattern in (default, *patterns.values()))
+    if (settings.density is not None or settings.scope) and not uses_density:
+        raise InputError(f"--density and --scope do not apply to {default.name}. Add --pattern unstructured.")
+    return default, patterns

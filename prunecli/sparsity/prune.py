@@ -8,13 +8,13 @@ import numpy as np
 
 from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.dtypes import Array
-from prunecli.checkpoint.pieces import piece_tasks
+from prunecli.checkpoint.pieces import piece_work
 from prunecli.checkpoint.tensor import Box, Tensor
 from prunecli.sparsity.choosers import Chooser, checked_magnitudes
 from prunecli.sparsity.effective import EffectiveWeight, slice_norms, slices_of
-from prunecli.sparsity.survey import count_nonzero
+from prunecli.sparsity.measurement import count_nonzero
 from prunecli.sparsity.weights import Role
-from prunecli.workers import Task
+from prunecli.workers import WorkItem
 
 
 class Outlet(NamedTuple):
@@ -38,15 +38,15 @@ class Tally(NamedTuple):
     companion_nonzero: Mapping[Role, int]
 
 
-def prune_tasks(
+def prune_work(
     name: str, weight: EffectiveWeight, chooser: Chooser, values: Outlet, companions: Mapping[Role, Outlet]
-) -> list[Task[list[Tally]]]:
-    emptied, gain_tasks = None, []
+) -> list[WorkItem[list[Tally]]]:
+    emptied, gain_work = None, []
     if weight.scale is not None:
         emptied, tally = _shorten_gain(name, weight, chooser, companions["gain"])
-        gain_tasks = [Task(0, tally)]
+        gain_work = [WorkItem(0, tally)]
     work = partial(_prune_piece, name, weight, chooser, values, companions, emptied)
-    return piece_tasks(weight.values, work, chooser.steps, chooser.piece_bytes) + gain_tasks
+    return piece_work(weight.values, work, chooser.steps, chooser.piece_bytes) + gain_work
 
 
 def _prune_piece(

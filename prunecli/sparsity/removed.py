@@ -13,23 +13,24 @@ from typing import BinaryIO
 
 import numpy as np
 
-from prunecli.checkpoint import dtypes, safetensors_file
+from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.dtypes import Array
-from prunecli.checkpoint.formats import open_file, reading
+from prunecli.checkpoint.formats import safetensors_file
+from prunecli.checkpoint.formats.detect import open_file, reading
 from prunecli.checkpoint.ownership import REMOVED_KEY
-from prunecli.checkpoint.pieces import piece_tasks
+from prunecli.checkpoint.pieces import piece_work
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Box, Tensor
 from prunecli.errors import InputError
 from prunecli.sparsity.effective import in_order
 from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.weights import APEX_REMOVED_SUFFIX, find_weights
-from prunecli.workers import Task, run_tasks
+from prunecli.workers import WorkItem, run_work
 
 PRUNED_GAIN_SUFFIX = ":pruned"
 _DENSE_SUFFIX = ":dense"
 _VERSIONS = ("1", "2")  # the second only for a file with dense tensors
-Edit = Callable[[Tensor], list[Task[list[None]]]]  # takes the target of the tensor that it restores
+Edit = Callable[[Tensor], list[WorkItem[list[None]]]]  # takes the target of the tensor that it restores
 
 
 def removed_path(checkpoint_path: Path) -> Path:
@@ -54,7 +55,7 @@ def lay_out_removed(
     prefix = layers[0].weight.state_dict.prefix if bare_names else ""
     whole = {name.removeprefix(prefix) + _DENSE_SUFFIX: tensor for name, tensor in dense.items()}
     targets, layout = safetensors_file.lay_out_new(tensors | whole, {REMOVED_KEY: _VERSIONS[bool(dense)]}, handle, 0)
-    run_tasks([task for name, tensor in whole.items() for task in _replacing_tasks(tensor, targets[name])])
+    run_work([item for name, tensor in whole.items() for item in _replacing_work(tensor, targets[name])])
     layout.finish(None)
     return {name: targets[saved] for name, saved in saved_names.items()}
 
@@ -98,14 +99,14 @@ def _recorded_edits(checkpoint: Checkpoint, path: Path, resources: ExitStack) ->
                     f"{path} undoes a run with --calibration, which would also undo any training of "
                     f"{checkpoint.source} since. Restore the checkpoint that the run wrote."
                 )
-            edits[name.removesuffix(_DENSE_SUFFIX)] = partial(_replacing_tasks, record)
+            edits[name.removesuffix(_DENSE_SUFFIX)] = partial(_replacing_work, record)
         elif name + PRUNED_GAIN_SUFFIX in saved:
-            edits[name] = partial(_gain_tasks, tensor, record, saved[name + PRUNED_GAIN_SUFFIX])
+            edits[name] = partial(_gain_work, tensor, record, saved[name + PRUNED_GAIN_SUFFIX])
         elif name.endswith(APEX_REMOVED_SUFFIX):
-            edits[name] = partial(_edit_tasks, np.bitwise_xor, tensor, record)
+            edits[name] = partial(_edit_work, np.bitwise_xor, tensor, record)
         else:
             clash = f"{mismatch}: {name} has weights where the removed ones go. Were its masks held in training?"
-            edits[name] = partial(_edit_tasks, partial(_put_back, tensor.dtype, clash), tensor, record)
+            edits[name] = partial(_edit_work, partial(_put_back, tensor.dtype, clash), tensor, record)
     return edits
 
 
@@ -115,26 +116,26 @@ def _apex_edits(checkpoint: Checkpoint) -> dict[str, Edit]:
         if {"apex_mask", "apex_removed"} <= weight.companions.keys():
             values, mask, removed = (weight.values, weight.companion("apex_mask"), weight.companion("apex_removed"))
             one = dtypes.from_float64(np.ones(1), mask.dtype)[0] if mask.dtype.layout else 1
-            edits[weight.name] = partial(_edit_tasks, partial(_fill_zeros, values.dtype), values, removed)
-            edits[weight.companion_name("apex_mask")] = partial(_edit_tasks, partial(_constant, one), mask, mask)
-            edits[weight.companion_name("apex_removed")] = partial(_edit_tasks, partial(_constant, 0), removed, removed)
+            edits[weight.name] = partial(_edit_work, partial(_fill_zeros, values.dtype), values, removed)
+            edits[weight.companion_name("apex_mask")] = partial(_edit_work, partial(_constant, one), mask, mask)
+            edits[weight.companion_name("apex_removed")] = partial(_edit_work, partial(_constant, 0), removed, removed)
     return edits
 
 
-def _edit_tasks(
+def _edit_work(
     combine: Callable[[Array, Array], Array], current: Tensor, record: Tensor, target: Tensor
-) -> list[Task[list[None]]]:
+) -> list[WorkItem[list[None]]]:
     order = current.geometry.order
     current, record, target = (in_order(tensor, order) for tensor in (current, record, target))
 
     def edit(box: Box) -> None:
         target.write(combine(current.read(box), record.read(box)), box)
 
-    return piece_tasks(current, edit)
+    return piece_work(current, edit)
 
 
-def _replacing_tasks(new: Tensor, target: Tensor) -> list[Task[list[None]]]:
-    return _edit_tasks(lambda bits, same: bits, new, new, target)
+def _replacing_work(new: Tensor, target: Tensor) -> list[WorkItem[list[None]]]:
+    return _edit_work(lambda bits, same: bits, new, new, target)
 
 
 def _put_back(dtype: dtypes.DType, clash: str, current: Array, removed: Array) -> Array:
@@ -153,7 +154,7 @@ def _constant(value: int, current: Array, record: Array) -> Array:
     return np.full_like(current, value)
 
 
-def _gain_tasks(current: Tensor, record: Tensor, as_pruned: Tensor, target: Tensor) -> list[Task[list[None]]]:
+def _gain_work(current: Tensor, record: Tensor, as_pruned: Tensor, target: Tensor) -> list[WorkItem[list[None]]]:
     def edit() -> list[None]:
         now, change, pruned = (tensor.read().reshape(-1) for tensor in (current, record, as_pruned))
         old = pruned ^ change
@@ -163,4 +164,4 @@ def _gain_tasks(current: Tensor, record: Tensor, as_pruned: Tensor, target: Tens
         target.write(np.where(now == pruned, old, dtypes.from_float64(scaled, current.dtype)).reshape(current.shape))
         return []
 
-    return [Task(0, edit)]
+    return [WorkItem(0, edit)]

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from prunecli.checkpoint.media import Storage
+from prunecli.checkpoint.storage import Storage
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.errors import InputError
-from prunecli.pattern import Structured
+from prunecli.pattern import NM
 from prunecli.sparsity.layer import Layer
 
 _MAX_COMPARISONS = 200_000
@@ -64,7 +64,7 @@ def _conflict(largest: Layer, members: Sequence[Layer]) -> str | None:
 def _has_same_groups(part: Layer, whole: Layer) -> bool:
     """Whether a slice, such as q of a fused qkv, gets the same N:M mask alone as within the whole."""
     inner, outer, pattern = part.weight.values, whole.weight.values, whole.pattern
-    if not isinstance(pattern, Structured) or part.weight.companions or whole.weight.companions:
+    if not isinstance(pattern, NM) or part.weight.companions or whole.weight.companions:
         return False
     if inner.dtype is not outer.dtype or inner.strides != outer.strides or part.kind[1:3] != whole.kind[1:3]:
         return False

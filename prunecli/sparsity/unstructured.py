@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from prunecli.checkpoint.dtypes import Array
-from prunecli.checkpoint.pieces import piece_tasks
+from prunecli.checkpoint.pieces import piece_work
 from prunecli.checkpoint.tensor import Box, Tensor
-from prunecli.workers import run_tasks
+from prunecli.workers import run_work
 
 T = TypeVar("T")
 _DIGIT_BITS = 16
@@ -90,12 +90,12 @@ def _each_piece(
     def visit(index: int, box: Box) -> tuple[int, Box, T]:
         return index, box, work(pool[index].read_scores(box))
 
-    tasks = [
-        task
+    items = [
+        item
         for index, member in enumerate(pool)
-        for task in piece_tasks(member.tensor, partial(visit, index), piece_bytes=member.piece_bytes)
+        for item in piece_work(member.tensor, partial(visit, index), piece_bytes=member.piece_bytes)
     ]
-    return [result for results in run_tasks(tasks, advance) for result in results]
+    return [result for results in run_work(items, advance) for result in results]
 
 
 def _keep_from(lowest: int, scores: Array, box: Box) -> Array:

@@ -53,7 +53,6 @@ def describe_batch(batch: Any, source: str) -> str:
 class Evaluator:
     data: Data
     batch_size: int | None = None
-    task_name: str | None = None
     metric: Callable[..., Any] | None = None
     quiet: bool = False
 
@@ -86,7 +85,7 @@ class Evaluator:
                 totals.append(({name: value * count for name, value in self._custom(module, batch).items()}, count))
                 continue
             with blame(f"Running the model on {describe_batch(batch, self.data.name)}"):
-                task = task or infer_task(module, batch, self.data, self.task_name)
+                task = task or infer_task(module, batch, self.data)
                 sums, count = task.totals(*task.predict(module, batch))
             totals.append(({"perplexity": sums["loss"]} if task.name == "language" else sums, count))
         totals = [total for part in world.gather(totals) for total in part] if world else totals

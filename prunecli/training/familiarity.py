@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from prunecli.config.schema import DataSpec
 from prunecli.data.source import Data, in_order, own_randomness
 from prunecli.errors import InputError, trying
+from prunecli.models.info import trained_statistics
 from prunecli.models.model import Model
-from prunecli.models.norms import trained_statistics
 from prunecli.models.resize import assigned
-from prunecli.spec import DataSpec
 from prunecli.training.evaluation import placement, to_device
 from prunecli.training.masks import pruned_weights
 from prunecli.training.task import call, split
@@ -49,7 +49,7 @@ def require_familiar(model: Model, data: Data, settings: DataSpec, must_be_typic
 
 def _distances(model: Model, data: Data) -> list[float]:
     """Of each trained BatchNorm as they run. One that runs twice remembers a mixture, and is left out."""
-    statistics, seen = trained_statistics(model), dict[nn.Module, list[float]]()
+    statistics, seen = trained_statistics(model.module, model.copies[0].keys), dict[nn.Module, list[float]]()
     if not statistics:
         return []
 

@@ -16,7 +16,7 @@ from torch import nn
 from prunecli.data.source import Data, Order, Part, derive_seed, seed_everything
 from prunecli.progress import progress
 from prunecli.reporting.checks import gain
-from prunecli.reporting.report import plain
+from prunecli.results import plain
 from prunecli.training import parallel, resume
 from prunecli.training.allocator import reusing_memory
 from prunecli.training.evaluation import Evaluator, Metrics

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from prunecli.config.schema import FinetuneSpec
 from prunecli.data.source import Data
 from prunecli.errors import InputError, trying
 from prunecli.models.resize import assigned
-from prunecli.spec import FinetuneSpec
 from prunecli.training.evaluation import describe_batch, placement, sample_count, to_device
 from prunecli.training.task import Task, infer_task
 from prunecli.usercode import blame
@@ -71,7 +71,6 @@ def make_objective(
     settings: FinetuneSpec,
     custom: Callable[..., Any] | None,
     teacher: nn.Module | None,
-    task_name: str | None,
 ) -> Objective:
     """Tries one batch, so that a mismatch is named before training starts."""
     if custom and teacher:
@@ -81,7 +80,7 @@ def make_objective(
         task = None
         if custom is None:
             with torch.no_grad():
-                task = infer_task(module.eval(), to_device(batch, device, dtype), data, task_name)
+                task = infer_task(module.eval(), to_device(batch, device, dtype), data)
         objective = Objective(task, custom, teacher, settings, device, dtype)
         objective(module.train(), batch)
     return objective

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from prunecli.errors import InputError
-from prunecli.reporting.report import Scales
+from prunecli.results import Scales
 from prunecli.training.parallel import local, whole
 
 # How far `auto` would move a scale over the run if nothing held it, in units of the mean scale.

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from prunecli.config.schema import FinetuneSpec
 from prunecli.data.source import Data, Order
 from prunecli.errors import InputError
-from prunecli.spec import FinetuneSpec
 from prunecli.training.penalty import auto_strength, bn_scales, require_scales
 from prunecli.usercode import blame, is_code_reference, load_code
 

@@ -3,8 +3,8 @@
 import os
 import random
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,37 +12,41 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from prunecli.checkpoint.destination import check_replaceable
+from prunecli.config.schema import DataSpec, FinetuneSpec
+from prunecli.data.reference import open_data
 from prunecli.data.source import Data, Order, checksum_of, fingerprint, in_order
 from prunecli.errors import InputError
+from prunecli.job import Job
+from prunecli.models.adapters.huggingface import is_hugging_face
 from prunecli.models.binding import tensors_of
-from prunecli.models.huggingface import is_hugging_face
+from prunecli.models.loader import copy_of
 from prunecli.models.model import Model
+from prunecli.models.on_demand import borrowed_settings, model_of, open_counterpart
 from prunecli.models.resize import assigned
-from prunecli.spec import DataSpec, FinetuneSpec
 from prunecli.training import parallel
 from prunecli.training.evaluation import Evaluator, Metrics, keeping_modes
+from prunecli.training.familiarity import require_familiar
 from prunecli.training.loop import Run
 from prunecli.training.masks import pruned_weights
-from prunecli.training.objective import Objective, accelerate, make_objective
+from prunecli.training.objective import Objective, accelerate, make_objective, summed
 from prunecli.training.parallel import World
 from prunecli.training.recipe import make_recipe
-from prunecli.usercode import blame
+from prunecli.training.validation import make_evaluator
+from prunecli.usercode import blame, load_code
 
 
-def prepare(
-    model: Model,
-    data: Data,
-    evaluator: Evaluator | None,
-    custom_loss: Callable[..., Any] | None,
-    teacher: nn.Module | None,
-    settings: FinetuneSpec,
-    data_settings: DataSpec,
-    world: World,
-    resources: ExitStack,
-    resets: bool,
-) -> tuple[Run, Metrics | None]:
-    """The run, and the model's scores before it. `resets` draws new weights in the checkpoint's shapes."""
-    module = model.module
+def prepare(job: Job[FinetuneSpec], model: Model, world: World) -> tuple[Run, Metrics | None]:
+    """The run, and the model's scores before it."""
+    job = replace(job, data=replace(job.data, trust_data=True)) if job.settings.from_scratch else job
+    module, settings, data_settings, resources = model.module, job.settings, job.data, job.resources
+    paths = _companions(job)
+    custom_loss = load_code(settings.loss) if isinstance(settings.loss, str) else settings.loss
+    evaluator = None if data_settings.val is None else make_evaluator(job, model, _as_metric(custom_loss))
+    data = open_data(data_settings.train, model, data_settings, resources)
+    require_familiar(model, data, data_settings, must_be_typical=False)
+    teacher = _teacher(job, model)
+
     contiguous = [parameter for parameter in module.parameters() if parameter.ndim == 4 and parameter.is_contiguous()]
     # The user's own module goes back in the mode and the layout that it came in.
     resources.enter_context(keeping_modes(module))
@@ -50,8 +54,8 @@ def prepare(
     if not any(parameter.requires_grad for parameter in module.parameters()):  # it was saved for inference
         for parameter in (parameter for parameter in module.parameters() if parameter.is_floating_point()):
             resources.callback(parameter.requires_grad_().requires_grad_, False)
-    masked = pruned_weights(module) if resets or not settings.from_scratch else {}
-    if resets:
+    masked = {} if job.source is None else pruned_weights(module)
+    if settings.from_scratch and job.source is not None:  # new weights in the checkpoint's shapes
         _reset(module, masked)
     order = _order(data, settings, data_settings, world)
     is_sharded = parallel.should_shard(module, world, settings.parallel)
@@ -62,7 +66,7 @@ def prepare(
         teacher.to(model.device).eval()
 
     batch = next(in_order(data, 8 if data.targets is None else 4))
-    objective = make_objective(module, data, batch, settings, custom_loss, teacher, data_settings.task)
+    objective = make_objective(module, data, batch, settings, custom_loss, teacher)
     is_classifier = objective.task is not None and objective.task.name == "classification"
     recipe = make_recipe(module, data, order, settings, may_use_sgd=is_classifier)
     has_unused = world.size > 1 and not is_sharded and _has_unused(objective, module, batch)
@@ -75,7 +79,37 @@ def prepare(
 
     identity = asdict(recipe) | {"the seed": order.seed} | _loss_settings(settings, data_settings) | sources
     run = Run(module, objective, data, order, recipe, masked, evaluator, world, is_sharded, has_unused, identity)
-    return run, None if settings.from_scratch else before
+    return replace(
+        run, state_path=paths[0], log_path=paths[1], quiet=job.quiet
+    ), None if settings.from_scratch else before
+
+
+def _companions(job: Job[FinetuneSpec]) -> tuple[Path | None, Path | None]:
+    """Where the state for --resume and the log go."""
+    if job.destination is None:
+        return None, None
+    state, log = (job.destination.path.with_name(job.destination.path.name + end) for end in (".resume", ".log.jsonl"))
+    if state.exists() and not (job.force or job.resume or job.dry_run):
+        raise InputError(f"{state} holds an interrupted run. Add --resume to go on, or --force to start again.")
+    for path in (state, log):
+        check_replaceable(path, job.checkpoint, force=True)
+    return state, log
+
+
+def _as_metric(custom_loss: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    def loss(module: nn.Module, batch: Any) -> Any:
+        assert custom_loss is not None
+        return summed(custom_loss(module, batch))
+
+    return loss if custom_loss else None
+
+
+def _teacher(job: Job[FinetuneSpec], student: Model) -> nn.Module | None:
+    if (source := job.settings.teacher) is None or isinstance(source, nn.Module):
+        teacher: nn.Module | None = copy_of(source)
+        return teacher
+    opened = open_counterpart(source, job.settings.key, job.resources)
+    return model_of(opened, source, borrowed_settings(opened, job.model, student)).module
 
 
 def _sources(module: nn.Module, data: Data, evaluator: Evaluator | None, teacher: nn.Module | None) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 from prunecli.data.source import Data
 from prunecli.errors import InputError, some_of
-from prunecli.models import huggingface
 from prunecli.models.inputs import tensors_in
 
 IGNORED = -100
@@ -142,10 +141,10 @@ class _LastActivation(TorchFunctionMode):
         return result
 
 
-def infer_task(module: nn.Module, batch: Any, data: Data, named: str | None) -> Task:
+def infer_task(module: nn.Module, batch: Any, data: Data) -> Task:
     """Run one batch, and check the labels against the output before any work is spent on them."""
     inputs, target = split(batch)
-    is_causal = huggingface.is_causal(module)
+    named, is_causal = data.task, data.model.task == "language"
     options = {"use_cache": False} if is_causal else {}
     with (last := _LastActivation()):
         outputs = named_outputs(call(module, inputs, options))
@@ -154,7 +153,7 @@ def infer_task(module: nn.Module, batch: Any, data: Data, named: str | None) -> 
     is_text = output.ndim == 3 and first.shape == output.shape[:2] and not first.is_floating_point()
     is_shifted = is_text and torch.is_tensor(target) and torch.equal(target[..., :-1], first[:, 1:])
     # An encoder sees the next token, and only a library's class tells it from a decoder.
-    is_decoder = is_causal or (is_text and target is None and not huggingface.is_hugging_face(module))
+    is_decoder = is_causal or (is_text and target is None and data.model.library != "transformers")
     if named == "language" or (named is None and (is_decoder or is_shifted)):
         return Task("language", options, is_shifted=is_shifted, output=chosen)
     if not isinstance(target, torch.Tensor):

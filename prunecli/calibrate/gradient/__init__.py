@@ -1,0 +1,1 @@
+"""Gradient steps on the weights that survived, towards the dense model's outputs."""

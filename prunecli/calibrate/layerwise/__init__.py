@@ -1,0 +1,1 @@
+"""Closed-form fits of one layer at a time: least squares on its activations."""

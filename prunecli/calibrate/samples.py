@@ -1,0 +1,124 @@
+"""The calibration batches: some to fit on, some held out to judge by."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from math import ceil
+from typing import Any
+
+import numpy as np
+import torch
+
+from prunecli.calibrate.augmentation import varied_images, varied_text
+from prunecli.calibrate.effort import Effort
+from prunecli.data.source import Data, derive_seed, seed_everything
+from prunecli.models.inputs import Inputs, as_inputs, map_tensors, tensors_in
+from prunecli.training.evaluation import sample_count
+from prunecli.training.task import split
+from prunecli.usercode import blame
+
+_SAMPLES, _TOKENS = 256, 16_384  # taken by default
+_HELD_OUT_EVERY = 12
+_BATCH_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Samples:
+    name: str
+    fit: Sequence[Inputs]
+    held: Sequence[Inputs]
+    count: int
+    held_count: int
+    plenty: float = 1.0  # how many times the usual number of samples the effort got
+    views: int = 1
+    view: Callable[[int], Iterator[Inputs]] | None = None  # the fit samples, augmented afresh for each number
+
+
+def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, seed: int) -> Samples:
+    """Evenly spaced, since data is often sorted by class or source. Labels are dropped."""
+    seed_everything(derive_seed(seed))
+    if data.fetch is None:
+        samples = _from_loader(data, count or _SAMPLES * effort.samples)
+        return replace(samples, plenty=_plenty(samples.count, _SAMPLES, effort))
+    fetch = data.fetch
+    first = next(tensors_in(inputs_of(fetch(np.zeros(1, np.int64), None)).values), torch.empty(0))
+    window = first.numel() if data.is_windows else 0
+    usual = max(_TOKENS // window, 8) if window else _SAMPLES
+    count = min(count or usual * effort.samples, data.count)
+    chosen = np.arange(count) * data.count // count
+    if data.prefetch:
+        data.prefetch(chosen)
+    is_held = np.arange(count) % _HELD_OUT_EVERY == min(count, _HELD_OUT_EVERY) - 1
+    size = batch_size or (max(_BATCH_TOKENS // window, 1) if window else max(data.batch_size // 4, 1))
+    # A single sample has to serve as both.
+    fit, held = chosen[~is_held] if count > 1 else chosen, chosen[is_held]
+
+    def batches(indices: Any, size: int, view: int | None = None) -> Iterator[Inputs]:
+        shuffled = np.random.default_rng([seed, view or 0]).permutation(indices)
+        for part in np.array_split(shuffled, ceil(len(indices) / size)):
+            yield inputs_of(fetch(part, view and derive_seed(seed, view)))
+
+    # Gradient steps want many small batches, and closed forms run faster on large ones.
+    fit_size = size if effort.passes or batch_size or not window else 4 * size
+
+    def augmented(view: int) -> Iterator[Inputs]:
+        generator = np.random.default_rng([seed, view, 1])
+        if window:
+            return map(as_inputs, varied_text(fetch(fit, None)[0], generator).split(fit_size))
+        return (as_inputs(varied_images(inputs.args[0], generator)) for inputs in batches(fit, size, view))
+
+    view = augmented if window or data.augments else None
+    plenty = _plenty(count, usual, effort)
+    views = ceil((effort.text_views if window else effort.image_views if view else 1) / plenty)
+    fit_batches, held_batches = list(batches(fit, fit_size)), list(batches(held, size))
+    return Samples(data.name, fit_batches, held_batches, count, len(held), plenty, views, view)
+
+
+def _plenty(count: int, usual: int, effort: Effort) -> float:
+    return min(max(count / usual, 1), effort.samples)
+
+
+def _from_loader(data: Data, count: int) -> Samples:
+    """Its first batches. If there are few, the first lends some samples to be held out."""
+    batches, sizes = [], [0]
+    with blame(f"Reading from {data.name}"):
+        for batch in islice(data.loader or (), count):
+            batches.append(inputs_of(batch))
+            sizes.append(sample_count(batch))
+            if sum(sizes) >= count:
+                sizes[-1] -= sum(sizes) - count
+                batches[-1] = _rows(batches[-1], sample_count(batch), slice(sizes[-1]))
+                break
+    held = len(batches) // _HELD_OUT_EVERY or int(len(batches) > 1 and sizes[1] == 1)
+    if held:
+        return Samples(data.name, batches[held:], batches[:held], sum(sizes), sum(sizes[: held + 1]))
+    size, held = sizes[1], max(min(sum(sizes) // _HELD_OUT_EVERY, sizes[1] - 1), 1)
+    rest = _rows(batches[0], size, slice(held if size > 1 else 0, None))
+    return Samples(data.name, [rest, *batches[1:]], [_rows(batches[0], size, slice(held))], sum(sizes), held)
+
+
+def _rows(inputs: Inputs, size: int, rows: slice) -> Inputs:
+    def some(value: Any) -> Any:
+        if isinstance(value, list) and len(value) == size:  # samples of different sizes
+            return value[rows]
+        return map_tensors(value, lambda tensor: tensor[rows] if tensor.shape[:1] == (size,) else tensor)
+
+    return Inputs(tuple(map(some, inputs.args)), {key: some(value) for key, value in inputs.kwargs.items()})
+
+
+def first_samples(inputs: Inputs, count: int) -> Inputs:
+    return _rows(inputs, sample_count(inputs.args[0] if inputs.args else inputs.kwargs), slice(count))
+
+
+def real_tokens(inputs: Inputs, device: torch.device) -> torch.Tensor | None:
+    """Which tokens of a batch are not padding, if it says."""
+    mask = inputs.kwargs.get("attention_mask")
+    return mask.to(device, torch.bool) if torch.is_tensor(mask) and mask.ndim == 2 else None
+
+
+def size_of(inputs: Inputs) -> int:
+    return len(next(tensors_in(inputs.values)))
+
+
+def inputs_of(batch: Any) -> Inputs:
+    return as_inputs(split(batch)[0])

@@ -1,0 +1,187 @@
+"""The pass that repairs a model in order: each layer in closed form, then each block by gradient steps.
+
+Every batch runs through the dense and the pruned model side by side. The pruned one's input carries the errors of all
+that came before, and the target is always the dense one's output, so each step also undoes some of those errors.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import is_
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from prunecli.calibrate.effort import Effort
+from prunecli.calibrate.forward.coroutine import Coroutine, Place
+from prunecli.calibrate.forward.events import Entry, Exit, Normalising, Use
+from prunecli.calibrate.forward.lockstep import Lockstep, advance, close
+from prunecli.calibrate.gradient.blocks import Block, Example, finetune_block
+from prunecli.calibrate.layerwise.fit import Errors, LayerInputs, collect, fit_layer, target_for
+from prunecli.calibrate.layerwise.norms import correct_norm
+from prunecli.calibrate.resume import ResumeLog
+from prunecli.calibrate.schedule import Schedule
+from prunecli.data.source import derive_seed
+from prunecli.models.info import within
+from prunecli.models.inputs import Inputs, map_tensors
+
+
+class _Shared(NamedTuple):
+    """The last layer's inputs, for a next that reads the same tensors, as k does after q."""
+
+    tensors: Sequence[torch.Tensor]
+    likeness: object
+    inputs: LayerInputs
+
+
+@dataclass(eq=False)
+class SequentialPass:
+    lockstep: Lockstep
+    effort: Effort
+    schedule: Schedule
+    log: ResumeLog
+    report_progress: Callable[[int], None]
+    _views: int = 1  # of the samples that have joined, the plain ones included
+    _exits: int = 0
+    _is_done: bool = False
+    _seen: set[tuple[str, float]] = field(default_factory=set)
+    _changed: set[str] = field(default_factory=set)  # since the log's last entry
+    _errors: dict[str, list[Errors]] = field(default_factory=dict)  # likewise
+    _block_inputs: dict[str, dict[Coroutine, Inputs]] = field(default_factory=dict)
+    _last_error: float = 0.0
+    _shared: _Shared | None = None
+
+    def __post_init__(self) -> None:
+        self.pair, self.profile, self.samples = self.lockstep.pair, self.lockstep.profile, self.lockstep.samples
+        self.plan, self.batches = self.pair.plan, self.lockstep.batches
+
+    @property
+    def _is_fitting(self) -> bool:
+        """Through the blocks that the log has already, the batches only run."""
+        return not self._is_done and self._exits >= len(self.log.entries)
+
+    def run(self) -> Iterator[tuple[Any, Any]]:
+        """Yields both models' outputs for each held-out batch. Those can be large, so they come one at a time."""
+        self.pair.load(self.pair.dense_tensors.keys() - self.pair.model.absent, self.log.tensors)
+        with self.lockstep.opened():
+            self.lockstep.start(self.samples.held, is_held=True)
+            self.lockstep.start(self.samples.fit, is_held=False)
+            self._handle_stops()
+            self._is_done = True
+            self._record_the_rest()
+            for dense, pruned, *_ in (batch for batch in self.batches if batch.is_held):
+                self.lockstep.running[:] = dense, pruned
+                self._handle_stops()
+                yield dense.result, pruned.result
+                dense.result = pruned.result = None
+
+    def _handle_stops(self) -> None:
+        handlers = {Entry: self._enter_block, Use: self._at_layer, Normalising: self._at_norm, Exit: self._leave_block}
+        for place, here in self.lockstep.stops():
+            handlers[place.kind](place, here)
+
+    def _enter_block(self, place: Place, here: Sequence[Coroutine]) -> None:
+        block = place.name
+        self.pair.load(self.pair.model.on_disk.get(block, ()), self.log.tensors)
+        if self.samples.view and self._views < self.schedule.views.get(block, 1) and not self._is_done:
+            # Further views join where the activations have become small enough to hold them.
+            self.lockstep.start(self.samples.view(self._views), is_held=False, at=place)
+            self._views += 1
+            return
+        if block in self.schedule.steps and self._is_fitting and not here[0].event.is_routed:
+            keep = torch.clone if block in self.profile.mutating else torch.detach
+            passes = (batch.pruned for batch in self.batches if batch.pruned.place == place)
+            self._block_inputs[block] = {own: Inputs(*map_tensors(own.event.inputs.values, keep)) for own in passes}
+        advance(here)
+
+    def _is_due(self, place: Place) -> bool:
+        """A weight or a norm that runs several times is fitted at its first."""
+        is_new = place[1:] not in self._seen
+        self._seen.add(place[1:])
+        return is_new and self._is_fitting and place.name in self.plan.changeable
+
+    def _at_layer(self, place: Place, here: Sequence[Coroutine]) -> None:
+        if any(batch.pruned.place == place and not batch.is_held for batch in self.batches) and self._is_due(place):
+            self._fit_layer(place)
+        self.report_progress(self.schedule.layers.get(place[1:], 0) * (not self._is_done))
+        advance(here)
+
+    def _fit_layer(self, place: Place) -> None:
+        fit = self.lockstep.activations(place, is_held=False)
+        held = self.lockstep.activations(place, is_held=True) if self.samples.count > 1 else []
+        use, tensors = fit[0].pruned, [batch.pruned.x for batch in fit]
+        if (target := target_for(use, self.pair, self.profile)) is None:
+            return
+        likeness = (use.convolution, target.is_centred, len(tensors))
+        if not (self._shared and self._shared.likeness == likeness and all(map(is_, self._shared.tensors, tensors))):
+            self._shared = None  # frees the last Hessian before the next is made
+            seed, arithmetic = derive_seed(self.plan.seed, len(self._seen)), self.pair.runner.arithmetic
+            self._shared = _Shared(tensors, likeness, collect(fit, held, target, self.effort.rows, arithmetic, seed))
+        if errors := fit_layer(use, target, self._shared.inputs, self.effort.rounds):
+            self._errors.setdefault(use.name, []).append(errors)
+            self._last_error = errors.after
+        if self._shared.inputs.hessian.moments.is_projected or use.convolution:
+            self._shared = None
+        self.pair.round(use.name, use.weight, use.bias if target.shifts_bias else None)
+        self._changed.add(use.name)
+
+    def _at_norm(self, place: Place, here: Sequence[Coroutine]) -> None:
+        batches = [b for b in self.batches if b.dense.place == place == b.pruned.place and not b.is_held]
+        if batches and self._is_due(place):
+            kept, norm = self.plan.indices.get(place.name, {}).get(0), batches[0].pruned.event
+            correct_norm([b.pruned.event for b in batches], [b.dense.event for b in batches], kept, self._last_error)
+            self.pair.round(place.name, norm.mean, norm.variance)
+            self._changed.update({place.name, place.name.removesuffix("mean") + "var"} & self.plan.changeable)
+        advance(here)
+
+    def _leave_block(self, place: Place, here: Sequence[Coroutine]) -> None:
+        pair, path = self.pair, place.name
+        self._shared, inputs, errors = None, self._block_inputs.pop(path, {}), None
+        names = within(path, pair.pruned_tensors)
+        trainable = {name: pair.pruned_tensors[name] for name in names if name in self.plan.trainable}
+        module, kept = pair.pruned.get_submodule(path), self.plan.output_indices.get(path, ())
+        block = Block(pair, module, trainable, kept, path in self.profile.mutating)
+        if self._is_fitting:
+            errors = self._finetune(block, place, inputs)
+            self._changed.update(self.plan.changeable.intersection(names))
+            self._record(path, errors)
+        if errors is None and not self._is_done:
+            self.report_progress(self.schedule.steps.get(path, 0) * self.schedule.step_work.get(path, 0))
+        self._exits += 1
+        if path == self.schedule.last_block and not self._is_done:
+            self.lockstep.running.clear()
+            close([batch for batch in self.batches if not batch.is_held])
+        for own in (own for own in here if own.event):  # a trained block's outputs are made anew
+            own.advance(block.run(inputs.pop(own)) if errors and own in inputs else None)
+        pair.release(pair.model.on_disk.get(path, ()))
+
+    def _finetune(self, block: Block, place: Place, inputs: dict[Coroutine, Inputs]) -> Errors | None:
+        fit, held = list[Example](), list[Example]()
+        for dense, pruned, is_held, real, _ in self.batches:
+            if pruned in inputs and dense.place == place == pruned.place:
+                (held if is_held else fit).append(
+                    Example(inputs[pruned], pruned.event.output, dense.event.output, real)
+                )
+        if not (fit and held and block.tensors):
+            return None
+        steps, work = self.schedule.steps[place.name], self.schedule.step_work[place.name]
+        seed = derive_seed(self.plan.seed, self._exits)
+        return finetune_block(block, fit, held, steps, seed, lambda: self.report_progress(work))
+
+    def _record(self, block: str | None, errors: Errors | None) -> None:
+        layer_errors = {name: np.mean(own, 0).tolist() for name, own in self._errors.items()}
+        self.pair.store(sorted(self._changed), self.log, {"block": block, "errors": errors, "layers": layer_errors})
+        self._changed.clear()
+        self._errors.clear()
+        self._last_error = 0.0
+
+    def _record_the_rest(self) -> None:
+        """What lies outside the blocks, and what no sample reached, which is pruned as without data."""
+        pair = self.pair
+        for names in (list(pair.loaded), *pair.model.on_disk.values()):
+            changeable = self.plan.changeable.intersection(names)
+            self._changed.update(name for name in changeable if not pair.is_stored(name, self.log.tensors))
+            if self._changed:
+                pair.load(names, self.log.tensors)
+                self._record(None, None)
+                pair.release(pair.model.absent)

@@ -1,1 +1,0 @@
-"""Which channels belong together, which to keep, and rewriting a model to match."""

@@ -1,0 +1,119 @@
+"""From a trace's ties to channel groups: channels that occur in the same layers, and so compete."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from prunecli.graph.bystanders import bystander_pins
+from prunecli.graph.flow import Role
+from prunecli.graph.labels import Axis, Labels, joined
+from prunecli.graph.trace import OUTPUT, Trace
+from prunecli.models.binding import tensors_of
+from prunecli.models.model import Model
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    channels: Labels  # tied channels are one entry: they stay or go together
+    axes: Mapping[Axis, int]  # each weight axis that holds them, and at how many indices each one
+    roles: Mapping[Role, Sequence[Axis]]
+    pinned: str | None
+    is_mixed: bool
+
+    @property
+    def first_layer(self) -> Axis:
+        return self.roles["output"][0]
+
+    @property
+    def multiplicity(self) -> int:
+        return self.axes[self.first_layer]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    trace: Trace
+    channel_of: Labels  # by label
+    groups: Sequence[Group]  # in the order that their first layers run
+
+    def channels(self, axis: Axis) -> Labels:
+        """The channel at each index of a weight axis."""
+        return self.channel_of[self.trace.recorder.ledger.axes[axis]]
+
+    def marks(self, labels: Iterable[Labels]) -> NDArray[np.bool_]:
+        """By channel, whether it has one of these labels."""
+        marked = np.zeros(len(self.channel_of), bool)
+        marked[self.channel_of[joined(list(labels))]] = True
+        return marked
+
+    def groups_with(self, labels: Iterable[Labels]) -> list[Group]:
+        marked = self.marks(labels)
+        return [group for group in self.groups if marked[group.channels].any()]
+
+
+def find_groups(trace: Trace, model: Model, only_reorders: bool = False) -> Graph:
+    recorder, ledger = trace.recorder, trace.recorder.ledger
+    graph = Graph(trace, ledger.classes(), ())
+    pins = _pins(graph, model, only_reorders)
+    reason_of = np.full(ledger.count, -1)
+    for index, (labels, _) in reversed(list(enumerate(pins))):
+        reason_of[graph.channel_of[labels]] = index
+    mixed = graph.marks(ledger.mixed)
+
+    # Channels that occur equally often on the same axes get the same sum of those axes' random keys.
+    signature = (reason_of >= 0).astype(np.uint64)
+    keys = np.random.default_rng(0).integers(1 << 63, size=len(ledger.axes), dtype=np.uint64) << np.uint64(1)
+    sizes = [len(labels) for labels in ledger.axes.values()]
+    np.add.at(signature, graph.channel_of[joined(list(ledger.axes.values()))], keys.repeat(sizes))
+
+    produced = np.unique(joined([graph.channels(axis) for axis in recorder.roles["output"]]))
+    _, membership, counts = np.unique(signature[produced], return_inverse=True, return_counts=True)
+    members = np.split(produced[np.argsort(membership, kind="stable")], np.cumsum(counts)[:-1]) if counts.size else []
+    leader_of = np.full(ledger.count, -1)
+    leader_of[[channels[0] for channels in members]] = np.arange(len(members))
+    axes: list[dict[Axis, int]] = [{} for _ in members]
+    for axis in ledger.axes:
+        leaders = leader_of[graph.channels(axis)]
+        for index in leaders[leaders >= 0].tolist():
+            axes[index][axis] = axes[index].get(axis, 0) + 1
+
+    order = {role: {axis: i for i, axis in enumerate(known)} for role, known in recorder.roles.items()}
+    groups = []
+    for channels, own in zip(members, axes, strict=True):
+        roles = {role: sorted(own.keys() & ranks.keys(), key=ranks.__getitem__) for role, ranks in order.items()}
+        pinned = pins[reason_of[channels].min()][1] if reason_of[channels[0]] >= 0 else None
+        if pinned is None and len(channels) == 1:
+            pinned = "they are all tied together"
+        groups.append(Group(channels, own, roles, pinned, bool(mixed[channels].any())))
+    groups.sort(key=lambda group: (order["output"][group.first_layer], group.channels[0]))
+    return Graph(trace, graph.channel_of, groups)
+
+
+def _pins(graph: Graph, model: Model, only_reorders: bool) -> list[tuple[Labels, str]]:
+    """Every reason to keep channels; for each channel the first that applies is reported."""
+    trace, recorder, ledger = graph.trace, graph.trace.recorder, graph.trace.recorder.ledger
+    pins = [pin for pin in ledger.pins if pin[1] == OUTPUT]
+
+    # Every block reads and rescales a transformer's stream, so cutting it harms them all at once.
+    attended, mixed = graph.marks(recorder.attention), graph.marks(ledger.mixed)
+    for call in () if only_reorders else recorder.calls:
+        inputs, outputs = ledger.flat(call.inputs), ledger.flat(call.outputs)
+        if inputs is not None and outputs is not None and attended[graph.channel_of[outputs]].any():
+            pins.append((inputs[mixed[graph.channel_of[inputs]]], "they are a transformer's residual stream"))
+    pins += ledger.pins
+
+    # MultiheadAttention checks its input's width in Python, where no operation shows it.
+    attention = (layer for layer in model.module.modules() if isinstance(layer, nn.MultiheadAttention))
+    reasons = {
+        recorder.names[id(p)]: "attention uses them"
+        for layer in attention
+        for p in layer.parameters()
+        if not only_reorders
+    }
+    saved = {id(tensor) for key, tensor in tensors_of(model.module).items() if key in model.copies[0].keys}
+    reasons |= {name: f"{name} is stored in another form" for name, t in trace.tensors.items() if id(t) not in saved}
+    pins += [(labels, reasons[axis.tensor]) for axis, labels in ledger.axes.items() if axis.tensor in reasons]
+
+    return pins + bystander_pins(trace, model)

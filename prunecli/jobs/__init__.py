@@ -1,1 +1,0 @@
-"""One module a command; each reads as the steps of that command."""

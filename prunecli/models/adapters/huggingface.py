@@ -1,0 +1,245 @@
+"""transformers' models: describing and building them, their names on disk, and the config keys that set MLP widths."""
+
+import copy
+import inspect
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from prunecli.checkpoint import hub
+from prunecli.checkpoint.formats.folder import PREFERRED
+from prunecli.checkpoint.live import to_torch
+from prunecli.checkpoint.table import Checkpoint
+from prunecli.checkpoint.tensor import Shape
+from prunecli.errors import InputError, some_of
+from prunecli.models.info import ModelInfo, TaskName
+from prunecli.usercode import blame, require_package
+
+_WIDTH_KEYS = (
+    "intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size hidden_dim d_ff n_inner".split()
+)
+_CLASSIFYING_HEAD = re.compile(r"Classification|Segmentation|MaskedLM|ForCTC|MultipleChoice")
+_TOKENS = 128
+
+
+def describe(info: ModelInfo, module: Any, reference: str | None, config: Mapping[str, Any]) -> ModelInfo | None:
+    if not is_hugging_face(module):
+        return None
+    parameters = inspect.signature(module.forward).parameters
+    return replace(
+        info,
+        library="transformers",
+        task=_task(module),
+        input_shape=_input_shape(module.main_input_name, module.config),
+        input_name=module.main_input_name,
+        takes_tokens=module.main_input_name == "input_ids",
+        has_decoder=module.config.is_encoder_decoder and "decoder_input_ids" in parameters,
+        options={"use_cache": False} if "use_cache" in parameters else {},
+    )
+
+
+def _task(module: Any) -> TaskName:
+    if _is_causal_class(type(module)):
+        return "language"
+    if module.config.is_encoder_decoder and module.can_generate():
+        return "generation"
+    if not _CLASSIFYING_HEAD.search(type(module).__name__):
+        return "features"
+    return "regression" if getattr(module.config, "problem_type", None) == "regression" else "classification"
+
+
+def _input_shape(input_name: str, config: Any) -> Shape | None:
+    if input_name == "input_ids":
+        return (1, min(_TOKENS, getattr(config, "max_position_embeddings", None) or _TOKENS))
+    if input_name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        return (1, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+    if input_name == "input_features" and hasattr(config, "max_source_positions"):
+        return (1, config.num_mel_bins, 2 * config.max_source_positions)
+    return (1, 16_000) if input_name == "input_values" else None
+
+
+def is_hugging_face(module: nn.Module) -> bool:
+    return is_model_class(type(module))
+
+
+def is_model_class(kind: Any) -> bool:
+    return isinstance(kind, type) and any(base.__name__ == "PreTrainedModel" for base in kind.__mro__)
+
+
+def _is_causal_class(kind: type) -> bool:
+    return any(base.__name__.endswith(("ForCausalLM", "LMHeadModel")) for base in kind.__mro__)
+
+
+def has_tokenizer(source: str | Path | None) -> bool:
+    return bool(source and (str(source).startswith(hub.SCHEME) or any(Path(source).glob("*token*"))))
+
+
+def load_tokenizer(source: str | Path | None) -> Any:
+    """From a folder, or from `hf://org/name`."""
+    if not has_tokenizer(source):
+        raise InputError("Text needs a tokenizer, and the model has none. Set data.tokenizer in the spec.")
+    transformers = require_package("transformers", "text")
+    with blame(f"Loading the tokenizer of {source}"), quietly():
+        return transformers.AutoTokenizer.from_pretrained(str(source).removeprefix("hf://"), trust_remote_code=False)
+
+
+def load_image_processor(source: str | Path) -> Any:
+    transformers = require_package("transformers", "text")
+    with blame(f"Loading the image processor of {source}"), quietly():
+        name = str(source).removeprefix(hub.SCHEME)
+        return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+
+def has_own_class(config: Mapping[str, Any]) -> bool:
+    """Whether the config names a model class that transformers does not have, or has in another version."""
+    auto_map, names = config.get("auto_map"), config.get("architectures")
+    is_mapped = isinstance(auto_map, dict) and any(str(key).startswith("AutoModel") for key in auto_map)
+    return is_mapped or bool(names and _named_class(require_package("transformers", "text"), config) is None)
+
+
+def from_checkpoint(
+    checkpoint: Checkpoint, dtype: torch.dtype, arguments: Mapping[str, Any], given: Any = None
+) -> nn.Module:
+    """`given` is the user's own class. Tensors whose shapes differ from the config's are left for the caller."""
+    transformers = require_package("transformers", "text")
+    state_dict = checkpoint.state_dicts[0]
+    folder, config = state_dict.folder or checkpoint.path, state_dict.config
+    if config.get("quantization_config") or _names_hub_code(config):
+        raise InputError(f"{folder} is quantized or asks for code from the Hub. Use the plain model.")
+    if given is None and has_own_class(config):
+        raise InputError(
+            f"{checkpoint.source} names a model class of its own, and prunecli runs no code from a checkpoint unasked. "
+            "Give it as --model FILE.py:CLASS, or choose a built-in one as --model transformers:CLASS."
+        )
+    preferred = next((folder / name for name in PREFERRED if folder and (folder / name).exists()), None)
+    with blame(f"Loading {folder} with transformers"), quietly():
+        named = given or _named_class(transformers, config)
+        loader, source = named or transformers.AutoModel, folder
+        if preferred is None or state_dict.path != preferred:  # transformers cannot read it, or would read another
+            values = {**config, **arguments}
+            settings = given.config_class.from_dict(values) if given else _settings(transformers, values)
+            weights = {key: to_torch(tensor) for key, tensor in state_dict.tensors.items()}
+            loader, source = named or transformers.MODEL_MAPPING[type(settings)], None
+            arguments = {"config": settings, "state_dict": weights}
+        module, loading = loader.from_pretrained(
+            source,
+            dtype=dtype,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **arguments,
+        )
+    # Speech models' `masked_spec_embed` only augments training data, and is often not saved.
+    needed = {key for key, _ in module.named_parameters() if not key.endswith("masked_spec_embed")}
+    if missing := sorted(needed & set(loading["missing_keys"])):
+        raise InputError(f"{folder} lacks {some_of(missing)}. Check `architectures` in its config.json.")
+    assert isinstance(module, nn.Module)
+    return module
+
+
+def without_weights(config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module | None:
+    """A causal language model whose parameters take no memory, or None for any other model."""
+    transformers = require_package("transformers", "text")
+    named = _named_class(transformers, config)
+    if named is None or not _is_causal_class(named) or config.get("quantization_config") or _names_hub_code(config):
+        return None
+    if has_own_class(config):
+        return None
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    # Building all of it on the meta device would lose the buffers that it computes and never saves.
+    with blame("Building the model with transformers"), quietly():
+        settings = _settings(transformers, config)
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta), _NoMatrices():
+            module: nn.Module = named._from_config(settings, dtype=dtype)
+    if any(buffer.is_meta for buffer in module.buffers()):
+        return None
+    for parameter in module.parameters():
+        zeros = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+        torch.utils.swap_tensors(parameter, nn.Parameter(zeros, parameter.requires_grad))
+    return module
+
+
+class _NoMatrices(TorchFunctionMode):
+    """Allocating each weight only to free it would leave the heap as large as the model."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.empty and (empty := func(*args, **{**(kwargs or {}), "device": "meta"})).ndim > 1:
+            return empty
+        return func(*args, **(kwargs or {}))
+
+
+def _settings(transformers: Any, config: Mapping[str, Any]) -> Any:
+    return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
+
+
+def _named_class(transformers: Any, config: Mapping[str, Any]) -> Any:
+    named = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
+    return named if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel) else None
+
+
+def _names_hub_code(value: Any, key: str = "") -> bool:
+    if isinstance(value, Mapping):
+        return any(_names_hub_code(item, f"{key}.{name}") for name, item in value.items())
+    return "implementation" in key and "/" in str(value)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Its load report would call a slimmed layer a mismatch."""
+    log = require_package("transformers", "text").utils.logging
+    level, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity(logging.ERROR)
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if had_bars:
+            log.enable_progress_bar()
+
+
+def as_on_disk(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The state as `save_pretrained` would name and shape it. A tensor that is only renamed stays itself."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    model: Any = module
+    with torch.no_grad():
+        return dict(revert_weight_conversion(model, dict(tensors)))
+
+
+def saved_config(module: Any) -> dict[str, Any]:
+    """As in config.json; empty for a model of another kind."""
+    if not is_hugging_face(module):
+        return {}
+    return {**json.loads(module.config.to_json_string()), "architectures": [type(module).__name__]}
+
+
+def width_settings(config: Mapping[str, Any]) -> dict[str, int]:
+    """The config's MLP widths, by key."""
+    settings = {key: config[key] for key in _WIDTH_KEYS if type(config.get(key)) is int}
+    if config.get("model_type") == "gpt2" and not settings:
+        settings["n_inner"] = 4 * config.get("n_embd", 768)
+    return settings
+
+
+def rebuilds(module: nn.Module, changes: Mapping[str, int], shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Whether the module's class, given these changes to its config, has exactly these shapes."""
+    config = copy.deepcopy(module.config)
+    for key, width in changes.items():
+        setattr(config, key, width)
+    with torch.device("meta"):
+        rebuilt = type(module)(config)
+    return all(shapes.get(key, tensor.shape) == tensor.shape for key, tensor in rebuilt.state_dict().items())

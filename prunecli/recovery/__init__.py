@@ -1,1 +1,0 @@
-"""Repairing a pruned model from unlabelled samples, a block at a time."""

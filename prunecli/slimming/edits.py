@@ -1,0 +1,107 @@
+"""Step 3, edit: a cut as plain values that say what changes. `apply.py` carries them out."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from prunecli.checkpoint.table import Checkpoint
+from prunecli.errors import some_of
+from prunecli.graph.groups import Graph
+from prunecli.graph.labels import Axis
+from prunecli.graph.reindex import Indices
+from prunecli.graph.trace import trace
+from prunecli.models.adapters import huggingface
+from prunecli.models.binding import Binding
+from prunecli.models.model import Model, saved_values
+from prunecli.models.resize import assigned
+from prunecli.slimming.cfg import updated_cfg, width
+from prunecli.slimming.cut import Cut
+from prunecli.slimming.fold import fold_constants
+
+
+class Keep(NamedTuple):
+    """Keep these indices of a tensor's axis, in this order."""
+
+    tensor: str
+    axis: int
+    indices: torch.Tensor
+
+
+class Shift(NamedTuple):
+    """Add to a bias or a running mean, at its full size, in one copy of the weights."""
+
+    copy: Binding
+    tensor: str
+    values: torch.Tensor
+
+
+class SetAttribute(NamedTuple):
+    """Of the module at a path. A layer's own sizes, such as `out_channels`, follow its weight without one."""
+
+    path: str
+    name: str
+    value: Any
+
+
+class SetConfig(NamedTuple):
+    """In a Hugging Face config."""
+
+    key: str
+    value: Any
+
+
+class SetCfg(NamedTuple):
+    """The list in a `{cfg, state_dict}` checkpoint."""
+
+    cfg: tuple[int | str, ...]
+
+
+Edit = Keep | Shift | SetAttribute | SetConfig | SetCfg
+
+
+def keeping(indices: Indices) -> list[Edit]:
+    return [Keep(name, axis, kept) for name, own in indices.items() for axis, kept in own.items()]
+
+
+def edits_for(
+    checkpoint: Checkpoint, model: Model, graph: Graph, cut: Cut, is_repaired: bool
+) -> tuple[list[Edit], list[str]]:
+    """With notes on what cannot follow the cut."""
+    shifts, unfolded = fold_constants(graph, graph.trace, cut.choice)
+    edits, notes = [*keeping(cut.indices), *_config_edits(model, graph, cut)], []
+    for copy in model.copies:
+        own = shifts
+        if copy is not model.copies[0] and not copy.problems and graph.trace.recorder.is_shape_only:
+            with assigned(model.module, saved_values(model.module, copy)):  # its constants are its own
+                own, _ = fold_constants(graph, trace(model), cut.choice)
+        edits += [Shift(copy, name, values) for name, values in own.items()]
+    present: Any = vars(model.module).get("cfg")
+    if type(present) in (list, tuple) and all(type(entry) in (int, str) for entry in present):
+        edits.append(SetAttribute("", "cfg", type(present)(updated_cfg(graph, present, cut.indices) or present)))
+    if checkpoint.folder and cut.choice and not any(isinstance(edit, SetConfig) for edit in edits):
+        notes.append("config.json cannot describe the new widths, so load the output with `prunecli.load`.")
+    if checkpoint.cfg and (cfg := updated_cfg(graph, checkpoint.cfg, cut.indices)):
+        edits.append(SetCfg(tuple(cfg)))
+    elif checkpoint.cfg:
+        notes.append(
+            "The checkpoint's `cfg` cannot describe the new widths and was left as it is. Use `prunecli.load`."
+        )
+    if copies := [copy.label for copy in model.copies[1:] if not (model.folder and copy in model.duplicates)]:
+        notes.append(f"{some_of(copies)}, a copy of the weights, was cut to match.")
+    if unfolded and not is_repaired:
+        names = some_of([model.name_on_disk(name) for name in unfolded])
+        notes.append(f"No bias or BatchNorm follows {names}, so the removed channels' constants could not be folded.")
+    return edits, notes
+
+
+def _config_edits(model: Model, graph: Graph, cut: Cut) -> Iterator[SetConfig]:
+    """Those after which the config describes the slimmed model; none if it cannot."""
+    widths = {keys: cut.choice.get(groups[0]) for keys, groups in cut.ranking.by_setting.items()}
+    changes = {key: len(kept) for keys, kept in widths.items() if kept is not None for key in keys}
+    shapes = {
+        name: tuple(width(graph, Axis(name, index), cut.indices) for index in range(tensor.ndim))
+        for name, tensor in graph.trace.tensors.items()
+    }
+    if changes and huggingface.rebuilds(model.module, changes, shapes):
+        yield from (SetConfig(*change) for change in changes.items())

@@ -1,0 +1,86 @@
+"""`--val` on any command. torch is imported only once there is data."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from prunecli.checkpoint.tensor import Tensor
+from prunecli.config.schema import Section
+from prunecli.errors import PruneError, message_of, raise_if_exhausted
+from prunecli.job import Job
+from prunecli.results import Check, Report
+from prunecli.usercode import load_code
+
+if TYPE_CHECKING:
+    import torch
+
+    from prunecli.models.model import Model
+    from prunecli.training.evaluation import Evaluator
+
+Scores = Mapping[str, float] | Check  # or why there are none
+
+
+def make_evaluator(job: Job[Section], model: "Model", fallback: Callable[..., Any] | None = None) -> "Evaluator":
+    from prunecli.data.reference import open_data
+    from prunecli.data.source import own_randomness
+    from prunecli.training.evaluation import Evaluator
+    from prunecli.training.familiarity import require_familiar
+
+    settings = job.data
+    metric = load_code(settings.metric) if isinstance(settings.metric, str) else settings.metric
+    with own_randomness():
+        data = open_data(settings.val, model, settings, job.resources)
+    require_familiar(model, data, settings, must_be_typical=False)
+    return Evaluator(data, settings.batch_size, metric or fallback, job.quiet)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A model's scores before a change. They come first, so that bad data is named before any work is done."""
+
+    model: "Model"
+    evaluator: "Evaluator"
+    before: Mapping[str, float]
+
+    def after(self, values: "Mapping[torch.Tensor, torch.Tensor]") -> Scores:
+        """The scores with these new values."""
+        from prunecli.models.resize import assigned
+
+        return self._scores(assigned(self.model.module, values))
+
+    def after_writing(self, targets: Mapping[str, Tensor]) -> Scores:
+        """The same, for new tensors by their names in the checkpoint."""
+        from prunecli.models.streaming import holding
+
+        saved = self.model.copies[0].state_dict
+        return self._scores(
+            holding(self.model, {k: targets.get(saved.prefix + k, t) for k, t in saved.tensors.items()})
+        )
+
+    def _scores(self, change: AbstractContextManager[Any]) -> Scores:
+        """A failure now must not cost the finished work, nor pass for a score."""
+        try:
+            with change:
+                return self.evaluator(self.model.module)
+        except PruneError as error:
+            raise_if_exhausted(error)
+            return Check("val", False, f"The result could not be evaluated. {message_of(error)}")
+
+
+def with_scores(report: Report, comparison: Comparison | None, scores: Scores | None) -> Report:
+    if comparison is None:
+        return report
+    notes = tuple(dict.fromkeys((*comparison.evaluator.data.notes, *report.notes)))
+    report = replace(report, metrics_before=comparison.before, notes=notes)
+    return replace(report, checks=(scores,)) if isinstance(scores, Check) else replace(report, metrics=scores)
+
+
+def compare(job: Job[Section], model: "Model | None") -> Comparison | None:
+    if model is None or job.data.val is None:
+        return None
+    from prunecli.models.streaming import streaming
+
+    evaluator = make_evaluator(job, model)
+    with streaming(model, {}):
+        return Comparison(model, evaluator, evaluator(model.module))
