@@ -1,13 +1,13 @@
 """What `--calibration` keeps, and what it costs, on pretrained models.
 
-Usage: python benchmarks/calibration.py WORK_FOLDER IMAGES TEXTS CASE...
+Usage: python benchmarks/calibration.py WORK_FOLDER IMAGES PHOTOS TEXTS CASE...
 
-IMAGES holds calibration/, val/ and classes.txt of ImageNet images, cropped to 256x256. TEXTS holds WikiText-2's
+IMAGES holds calibration/, val/ and classes.txt of ImageNet images, cropped to 256x256. PHOTOS holds photographs from
+elsewhere, such as COCO's. TEXTS holds WikiText-2's
 valid.txt and test.txt. A case is a model's name here and then a command, as "resnet18 slim --macs 0.72
 --calibration", with the data left out. The commands `dense` and `sparsegpt PYTHON DTYPE` are the references.
 """
 
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +20,7 @@ MODELS = {
     "resnet18": "timm/resnet18.a1_in1k",
     "resnet50": "timm/resnet50.a1_in1k",
     "mobilenetv2": "timm/mobilenetv2_100.ra_in1k",
+    "deit": "timm/deit_small_patch16_224.fb_in1k",
     "vit": "google/vit-base-patch16-224",
     "distilbert": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -43,40 +44,13 @@ def prepare(work, texts):
         (work / f"{name}.txt").write_text("\n".join(s for s in sentences if 8 < len(s.split()) < 40))
 
 
-def label_by(model, sentences, output):
-    """The dense model's predictions become the labels, so that top-1 is agreement with it."""
-    from transformers import pipeline
-
-    lines = sentences.read_text().splitlines()[::6][:1000]
-    labels = pipeline("text-classification", model)(lines, batch_size=16)
-    rows = (json.dumps({"text": line, "label": label["label"]}) for line, label in zip(lines, labels, strict=True))
-    output.write_text("\n".join(rows))
-
-
-def score(name, checkpoint, work, images):
-    def metric(key, *flags):
-        command = [PRUNECLI, "report", checkpoint, "-c", work / "spec.yaml", "--json", "-q", *flags]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["metrics"][key]
-
-    if name == "smollm2":
-        flags = ("--dtype", "float32", "-b", "1", "--val")
-        return ", ".join(f"{metric('perplexity', *flags, work / f'{text}.npz'):.2f}" for text in ("test", "manual"))
-    if name == "distilbert":
-        if not (work / "test.jsonl").exists():
-            subprocess.run(
-                script("calibration.py", "label", MODELS[name], work / "test.txt", work / "test.jsonl"), check=True
-            )
-        return f"{metric('top1', '--val', work / 'test.jsonl'):.1f}"
-    return f"{metric('top1', '-b', '4', '--val', images / 'val', '--classes', images / 'classes.txt'):.1f}"
-
-
-def main(work, images, texts, cases):
+def main(work, images, photos, texts, cases):
     work.mkdir(parents=True, exist_ok=True)
     (work / "spec.yaml").write_text("data: {size: 224, resize: 256}")  # the centre of each image, unscaled
     if not (work / "test.txt").exists():
         subprocess.run(script("calibration.py", "prepare", work, texts), check=True)
     print_machine()
-    print_header("Case", "Top-1, or perplexity on WikiText and Python's manual", "Whole command")
+    print_header("Case", "Top-1 or perplexity", "KL", "KL on other data", "Whole command")
     for case in cases:
         name, command, *flags = case.split()
         source, output, timing = f"hf://{MODELS[name]}", work / "output", ""
@@ -89,7 +63,10 @@ def main(work, images, texts, cases):
             data = {"smollm2": texts / "valid.txt", "distilbert": work / "valid.txt"}.get(name, images / "calibration")
             flags = [word for flag in flags for word in ((flag, data) if flag == "--calibration" else (flag,))]
             timing = run_once([PRUNECLI, command, source, *flags, "-o", output, "-c", work / "spec.yaml", "-q"])
-        print_row(case, score(name, source if command == "dense" else output, work, images), timing)
+        scoring = script(
+            "divergence.py", MODELS[name], MODELS[name] if command == "dense" else output, work, images, photos
+        )
+        print_row(case, subprocess.check_output(scoring, text=True).strip(), timing)
 
 
 if __name__ == "__main__":
@@ -97,9 +74,7 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["prepare", *folders]:
             prepare(*map(Path, folders))
-        case ["label", model, *files]:
-            label_by(model, *map(Path, files))
-        case [work, images, texts, *cases]:
-            main(Path(work), Path(images), Path(texts), cases)
+        case [work, images, photos, texts, *cases]:
+            main(*map(Path, (work, images, photos, texts)), cases)
         case _:
             sys.exit(__doc__)

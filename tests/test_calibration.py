@@ -89,10 +89,18 @@ def test_closed_forms_win_back_most_and_gradient_steps_more(cli, dense):
         # Before the pooling: after it, the few samples that fit the last layer decide.
         errors.append(error(*(nn.Sequential(model.stem, model.blocks) for model in (pruned, dense)), unseen))
         assert {fit["name"] for fit in done["layers"]} == {row["name"] for row in report["tensors"] if row["pattern"]}
-        assert all(fit["error"] <= fit["before"] for fit in (*done["layers"], *done["blocks"]))
         assert bool(done["blocks"]) == (effort != "fast") and report["before"]["density"] == 1
     assert max(errors[1:]) < 0.8 * errors[0]
     assert sorted(path.name for path in Path().iterdir() if path.name.startswith(".")) == []
+
+
+def test_a_layers_reported_errors_are_those_on_other_samples():
+    layer, unseen = nn.Linear(32, 16, bias=False), samples(2000, 32, seed=1)
+    plain, repaired, report = both_ways(layer, samples(256, 32))
+    (fit,) = report.calibration.layers
+    assert (fit.before, fit.error) == pytest.approx(
+        [error(model, layer, unseen) for model in (plain, repaired)], rel=0.2
+    )
 
 
 @pytest.mark.parametrize("command", [("sparsify",), ("slim", "--macs", 0.5)])
@@ -354,10 +362,11 @@ def test_restoring_undoes_the_repair_too(cli, dense):
 def test_a_dry_run_estimates_and_errors_name_the_cause(cli, dense):
     before = sorted(Path().iterdir())
     for command in (("sparsify",), ("slim", "--keep", 0.5)):
-        done = cli.json(*command, "model.pt", *MODEL, "--calibration", "x.npz", "--samples", 30, "--dry-run")[
-            "calibration"
-        ]
-        assert done["estimated_seconds"] >= 0 and done["estimated_bytes"] > 0 and done["samples"] == 30
+        call = (*command, "model.pt", *MODEL, "--calibration", "x.npz", "--dry-run", "--samples")
+        few, many = (cli.json(*call, count)["calibration"] for count in (30, 90))
+        # At the least, two models' float32 activations of 32 channels for each further sample.
+        assert many["estimated_bytes"] - few["estimated_bytes"] > 2 * 4 * 32 * 64 * 30 and few["samples"] == 30
+        assert few["seconds"] is None and not few["layers"] and isinstance(few["estimated_seconds"], float)
     cli.fails("sparsify", "model.pt", "--importance", "wanda", saying="--calibration")
     cli.fails("sparsify", "model.pt", "--effort", "best", saying="--calibration")
     cli.fails("sparsify", "model.pt", "--calibration", "x.npz", saying="--model")

@@ -291,12 +291,14 @@ def test_resuming_gives_the_weights_of_an_unbroken_run(cli, monkeypatch, number,
 
 @pytest.mark.parametrize("source", ["dataset", "loader"])
 def test_batches_are_the_same_from_the_middle_of_an_epoch(source):
-    from prunecli.config.schema import DataSpec
+    from prunecli.config.schema import DataSpec, ModelSpec
     from prunecli.data.reference import open_data
     from prunecli.data.source import Order
+    from prunecli.models.loader import fresh_model
 
     with ExitStack() as resources:
-        data, order = open_data(f"tiny.py:{source}", None, DataSpec(), resources), Order(32, 2, seed=5)
+        model = fresh_model(ModelSpec("tiny.py:plain"))[1]
+        data, order = open_data(f"tiny.py:{source}", model, DataSpec(), resources), Order(32, 2, seed=5)
     whole = [(torch.rand(3), step)[1] for step in order.steps(data, epoch=1, first=0)]
     torch.testing.assert_close(list(order.steps(data, epoch=1, first=2)), whole[2:], rtol=0, atol=0)
 

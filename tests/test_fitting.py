@@ -1,13 +1,19 @@
 """What calibration does beyond plain least squares, each on a model that needs it."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from test_calibration import both_ways, error, samples
-from test_channels import Wired
+from oracles import randomised, save
+from test_calibration import MODEL, Residual, both_ways, error, samples
+from test_channels import Wired, unit
 from torch import nn
 from torchvision.models import VisionTransformer
+from torchvision.ops import FrozenBatchNorm2d
 
+import prunecli
 from prunecli.calibrate.gradient.losses import squared_error
 
 
@@ -78,3 +84,59 @@ def test_the_best_effort_takes_more_samples_and_is_better():
     assert [report.calibration.samples for _, report in runs] == [256, 1024]
     usual, best = (error(model, dense, unseen) for model, _ in runs)
     assert best < 0.9 * usual
+
+
+@pytest.fixture(scope="module")
+def trained():
+    """A CNN large enough to be calibrated as real ones are, which tells gratings apart by their angle."""
+    torch.manual_seed(0)
+    labels, grid = torch.randint(8, (2600,)), torch.arange(16.0)
+    angles = (labels * torch.pi / 8).view(-1, 1, 1, 1)
+    x = (1.2 * (angles.cos() * grid + angles.sin() * grid[:, None]) + 7 * torch.rand(2600, 1, 1, 1)).sin()
+    x = x + 3 * torch.randn(2600, 3, 16, 16)
+    model = nn.Sequential(
+        nn.Sequential(unit(3, 32, 3, padding=1), unit(32, 48, 3, padding=1)),
+        nn.Sequential(unit(48, 48, 3, stride=2, padding=1), unit(48, 32, 3, padding=1)),
+        nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 8)),
+    )
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    for batch in torch.arange(2048).split(32):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x[batch]), labels[batch]).backward()
+        optimizer.step()
+    return model.eval(), x[:64], x[2048:], labels[2048:]
+
+
+@pytest.mark.parametrize(
+    ("job", "options"),
+    [(prunecli.sparsify, {"pattern": "1:4"}), (prunecli.slim, {"macs": 0.4, "input_shape": (1, 3, 16, 16)})],
+)
+@torch.no_grad()
+def test_a_trained_model_keeps_its_accuracy_in_bfloat16_and_channels_last(trained, monkeypatch, job, options):
+    dense, x, unseen, labels = trained
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)  # any processor can emulate it
+    layouts = set()
+    with dense[1][1].register_forward_pre_hook(lambda layer, args: layouts.add((args[0].dtype, args[0].stride(1)))):
+        plain, repaired, report = both_ways(dense, x, job, **options)
+    assert report.calibration.precision == "bfloat16" and (torch.bfloat16, 1) in layouts
+    before, without, after = ((model(unseen).argmax(1) == labels).float().mean() for model in (dense, plain, repaired))
+    assert before > 0.8 and without < before - 0.25 and after > before - 0.07
+
+
+def test_a_frozen_batchnorm_is_corrected_like_any_other():
+    dense = randomised(nn.Sequential(nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16)))
+    frozen = nn.Sequential(dense[0], FrozenBatchNorm2d(16))
+    frozen.load_state_dict(dense.state_dict())
+    usual, handwritten = (both_ways(model, samples(64, 16, 4, 4) + 1)[1][1] for model in (dense, frozen))
+    assert not torch.equal(handwritten.running_mean, frozen[1].running_mean)
+    torch.testing.assert_close(handwritten.running_mean, usual.running_mean, atol=1e-4, rtol=1e-3)
+
+
+def test_the_model_is_described_and_the_spec_can_name_its_blocks(cli):
+    save(randomised(Residual()).state_dict())
+    np.savez("x.npz", x=samples(48, 3, 8, 8).numpy())
+    assert "blocks.0, blocks.1, blocks.2" in cli("report", "model.pt", *MODEL, "-v").out
+    Path("prunecli.yaml").write_text("model: {blocks: [blocks]}")
+    report = cli.json("sparsify", "model.pt", *MODEL, "--calibration", "x.npz")
+    assert report["model"]["batch_norms"] == 7 and report["model"]["blocks"] == ["blocks"]
+    assert [block["name"] for block in report["calibration"]["blocks"]] == ["blocks"]

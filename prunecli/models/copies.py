@@ -51,8 +51,14 @@ def find_copies(best: Binding, others: Sequence[Binding]) -> list[Binding]:
 
 
 def is_average(copy: Binding, of: Binding) -> bool:
-    """The name says so, and the weights bear it out."""
-    return bool(_AVERAGE.search(copy.label) or _MAYBE_AVERAGE.search(copy.label)) and _nearness(copy, of) > _RELATED
+    """Where its name says more than that, as `ema_teacher` does, the weights must bear it out."""
+    if not (_AVERAGE.search(copy.label) or _MAYBE_AVERAGE.search(copy.label)):
+        return False
+    words = set(re.findall("[a-z]+", _AVERAGE.sub("", copy.label).lower()))
+    return (
+        words <= {"model", "module", "state", "dict", *re.findall("[a-z]+", of.label.lower())}
+        or _nearness(copy, of) > _RELATED
+    )
 
 
 def _nearness(first: Binding, second: Binding) -> float:
