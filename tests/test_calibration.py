@@ -118,20 +118,22 @@ def test_a_seed_gives_the_same_file_in_the_inputs_types(cli, dense, command):
 
 @pytest.mark.parametrize("command", [("sparsify",), ("slim", "--keep", 0.6, "--effort", "fast")])
 def test_an_interrupted_run_goes_on_from_its_last_block(cli, dense, command):
+    if command[0] == "slim":  # then the layers before these lie in no block
+        Path("prunecli.yaml").write_text("model: {blocks: [blocks.1, blocks.2]}")
     save(dense.half().state_dict())
     Path("net.py").write_text(
         "import os\nfrom test_calibration import Residual\n"
         "def build():\n"
         "    model = Residual()\n"
         "    def stop(*_):\n"
-        "        if os.path.exists('stop') and os.path.exists('.b.pt.calibrating/1'):\n"
+        "        if os.path.exists('stop') and os.path.exists('.b.pt.calibrating/0'):\n"
         "            raise KeyboardInterrupt\n"
-        "    model.blocks[1].a.register_forward_hook(stop)\n"
+        "    model.blocks[2].a.register_forward_hook(stop)\n"
         "    return model\n"
     )
     call = (*command, "model.pt", "--model", "net.py:build", *MODEL[2:], "--calibration", "x.npz")
     cli.json(*call, "-o", "a.pt")
-    for seed, resumed in ((0, 2), (1, 0)):  # the second time, the first run was another
+    for seed, resumed in ((0, 1 if command[0] == "slim" else 3), (1, 0)):  # the second time, the first run was another
         Path("stop").touch()
         assert cli(*call, "-o", "b.pt", "--seed", seed).code == 130 and not Path("b.pt").exists()
         Path("stop").unlink()

@@ -1,5 +1,6 @@
 """What calibration does beyond plain least squares, each on a model that needs it."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -140,3 +141,17 @@ def test_the_model_is_described_and_the_spec_can_name_its_blocks(cli):
     report = cli.json("sparsify", "model.pt", *MODEL, "--calibration", "x.npz")
     assert report["model"]["batch_norms"] == 7 and report["model"]["blocks"] == ["blocks"]
     assert [block["name"] for block in report["calibration"]["blocks"]] == ["blocks"]
+
+
+@pytest.mark.parametrize("effort", ["fast", "best"])
+def test_a_head_that_only_training_runs_is_folded_as_without_samples(effort):
+    def wiring(m, x):
+        return m.head(m.body(x)) + (m.aux(m.body(x)) if m.training else 0)
+
+    body = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU())
+    stack = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.Linear(32, width)) for width in (32, 4)))
+    dense = randomised(Wired(wiring, body=body, head=stack, aux=nn.Linear(32, 4)))
+    plain, repaired = copy.deepcopy(dense), copy.deepcopy(dense)
+    prunecli.slim(plain, **(options := {"keep": 0.5, "importance": "bn", "input_shape": (1, 16)}))
+    prunecli.slim(repaired, calibration=list(samples(64, 16)), effort=effort, **options)
+    assert torch.equal(repaired.aux.bias, plain.aux.bias) and not torch.equal(plain.aux.bias, dense.aux.bias)

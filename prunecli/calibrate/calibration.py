@@ -121,12 +121,13 @@ def _distil(
     pair: ModelPair, context: Context, schedule: Schedule, log: ResumeLog, advance: Callable[[int], None]
 ) -> None:
     pair.load(pair.dense_tensors, log.tensors)
-    if log.entries[-1].get("distilled"):
+    if any(entry.get("distilled") for entry in log.entries):
         return
     hints = [block for block in context.profile.deep_blocks[-1:] if block]
     steps, work = schedule.distilling_steps, schedule.distilling_step_work
     errors = distil(pair, context.samples, context.prediction, hints, steps, lambda: advance(work))
-    pair.store(sorted(pair.plan.trainable), log, {"block": None, "errors": errors, "layers": {}, "distilled": True})
+    reached = sorted(name for name in pair.plan.trainable if pair.is_stored(name, log.tensors))
+    pair.store(reached, log, {"block": None, "errors": errors, "layers": {}, "distilled": True})
 
 
 def _identity(checkpoint: Checkpoint, plan: Plan, context: Context) -> str:
@@ -134,7 +135,7 @@ def _identity(checkpoint: Checkpoint, plan: Plan, context: Context) -> str:
     profile, samples = context.profile, context.samples
     files = [(file.path.resolve(), (state := file.path.stat()).st_size, state.st_mtime_ns) for file in checkpoint.files]
     origin = (version("prunecli"), files, [state_dict.place for state_dict in checkpoint.state_dicts], plan.origin)
-    asked = (plan.goals, sorted(plan.changeable), plan.importance, plan.seed, context.effort, bool(samples.view))
+    asked = (plan.goals, sorted(plan.changeable), plan.importance, plan.seed, context.effort, bool(samples.augment))
     digest = hashlib.blake2b(repr((origin, asked, profile.runner, profile.layers)).encode())
     batches = [inputs.values for inputs in (*samples.fit, *samples.held)]
     for tensor in tensors_in((batches, plan.indices, plan.given, profile.outputs)):

@@ -32,7 +32,7 @@ def repair_copies(job: Job[PruningSpec], model: Model, plan_of: Callable[[Model]
     if job.dry_run:
         spent, report = time.perf_counter() - context.started, estimate(model, plan_of(model), context)
         seconds = spent + (report.estimated_seconds or 0) * (1 + len(distinct))
-        return Repair({}, replace(report, estimated_seconds=round(seconds, 1)))
+        return Repair({}, replace(report, estimated_seconds=round(seconds, 1)), context.notes)
 
     changes, report = calibrate(job, model, plan_of(model), context, output)
     new = shared_with_copies(model, changes, [copy for copy in chosen if copy in model.duplicates])

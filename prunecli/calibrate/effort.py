@@ -7,8 +7,8 @@ from dataclasses import dataclass
 class Effort:
     name: str
     rounds: int  # of ADMM
-    rows: int  # that a layer's statistics take for each of its inputs
-    samples: int  # times the usual number, where the data has them; they take the place of views and passes
+    rows_per_column: int  # that are sampled for a layer's Hessian
+    sample_multiple: int  # of the usual number, where the data has them; they take the place of views and passes
     image_views: int  # the most variations of each sample, itself included
     text_views: int
     passes: int  # of gradient steps over the samples for each block, or one for each view if those are more

@@ -52,7 +52,7 @@ class Plan:
         return self.trainable | self.statistics | self.companions
 
     def baseline(self, dense: Values) -> Values:
-        """What pruning without data makes of these tensors. It stands wherever the data cannot improve on it."""
+        """What pruning without data makes of these tensors. The pruned model starts from that."""
         cut = {name: reindex(dense[name], own) for name, own in self.indices.items() if name in dense}
         return {**self.mask(dense), **cut, **{name: value for name, value in self.given.items() if name in dense}}
 

@@ -91,7 +91,10 @@ def _layers(
                 names, left = names - {use.name}, left - {use.name}
                 fit, held = (lockstep.activations(place, is_held) for is_held in (False, True))
                 weights = arranged(use.weight, use.convolution).flatten(2).float()
-                is_centred, rows = use.bias is not None or use.name in profile.normalised, context.effort.rows
+                is_centred, rows = (
+                    use.bias is not None or use.name in profile.normalised,
+                    context.effort.rows_per_column,
+                )
                 moments, held_rows = measure_inputs(
                     fit or held, held, weights, None, is_centred, rows, arithmetic, seed
                 )
@@ -108,7 +111,7 @@ def _optimism(hessian: Hessian, inverse: torch.Tensor, weights: torch.Tensor, he
     Column j's residual, once the others have predicted it, is (XK)_j / K_jj. Its variance in the fit is 1 / K_jj.
     """
     diagonal, sizes = inverse.diagonal(dim1=1, dim2=2), weights.square().sum(1)
-    residuals = ((held.pruned - held.weights * hessian.moments.mean) / hessian.scale) @ inverse
+    residuals = ((held.pruned - held.row_weights * hessian.moments.mean) / hessian.scale) @ inverse
     ratio = (sizes * residuals.square().mean(1) / diagonal.square()).sum() / (sizes / diagonal).sum()
     return float(ratio.nan_to_num(1.0).clamp(0.1, 10))
 

@@ -20,14 +20,14 @@ from prunecli.pattern import Custom, Unstructured
 from prunecli.sparsity import sweep
 from prunecli.sparsity.layer import Layer
 from prunecli.sparsity.masking import Masking, random_seed
-from prunecli.sparsity.plan import plan
+from prunecli.sparsity.plan import select_layers
 
 
 def repair_slimmed(job: Job[SlimSpec], model: Model, graph: Graph, choice: Choice, context: Context | None) -> Repair:
     """Every layer that `sparsify` would know is refitted, cut or not: each undoes some of the error before it."""
     if context is None or not choice:
         return Repair({}, None)
-    layers = plan(with_layer_kinds(job.checkpoint, model), Selection(), Unstructured(1.0), {})
+    layers = select_layers(with_layer_kinds(job.checkpoint, model), Selection(), Unstructured(1.0), {})
     indices, outputs = (
         indices_for(graph, choice),
         {path: output_indices(graph, choice, path) for path in model.info.blocks},

@@ -1,4 +1,8 @@
-"""The calibration batches: some to fit on, some held out to judge by."""
+"""The calibration batches: some to fit on, and some held out.
+
+The held-out ones choose between candidates and set each output's gain, so the errors reported on them are a little
+optimistic. A view is the whole set to fit on, augmented once.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,22 +33,22 @@ class Samples:
     held: Sequence[Inputs]
     count: int
     held_count: int
-    plenty: float = 1.0  # how many times the usual number of samples the effort got
+    surplus: float = 1.0  # how many times the usual number of samples the effort got
     views: int = 1
-    view: Callable[[int], Iterator[Inputs]] | None = None  # the fit samples, augmented afresh for each number
+    augment: Callable[[int], Iterator[Inputs]] | None = None  # makes the view of this number
 
 
 def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, seed: int) -> Samples:
     """Evenly spaced, since data is often sorted by class or source. Labels are dropped."""
     seed_everything(derive_seed(seed))
     if data.fetch is None:
-        samples = _from_loader(data, count or _SAMPLES * effort.samples)
-        return replace(samples, plenty=_plenty(samples.count, _SAMPLES, effort))
+        samples = _from_loader(data, count or _SAMPLES * effort.sample_multiple)
+        return replace(samples, surplus=_surplus(samples.count, _SAMPLES, effort))
     fetch = data.fetch
     first = next(tensors_in(inputs_of(fetch(np.zeros(1, np.int64), None)).values), torch.empty(0))
     window = first.numel() if data.is_windows else 0
     usual = max(_TOKENS // window, 8) if window else _SAMPLES
-    count = min(count or usual * effort.samples, data.count)
+    count = min(count or usual * effort.sample_multiple, data.count)
     chosen = np.arange(count) * data.count // count
     if data.prefetch:
         data.prefetch(chosen)
@@ -68,14 +72,14 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
         return (as_inputs(varied_images(inputs.args[0], generator)) for inputs in batches(fit, size, view))
 
     view = augmented if window or data.augments else None
-    plenty = _plenty(count, usual, effort)
-    views = ceil((effort.text_views if window else effort.image_views if view else 1) / plenty)
+    surplus = _surplus(count, usual, effort)
+    views = ceil((effort.text_views if window else effort.image_views if view else 1) / surplus)
     fit_batches, held_batches = list(batches(fit, fit_size)), list(batches(held, size))
-    return Samples(data.name, fit_batches, held_batches, count, len(held), plenty, views, view)
+    return Samples(data.name, fit_batches, held_batches, count, len(held), surplus, views, view)
 
 
-def _plenty(count: int, usual: int, effort: Effort) -> float:
-    return min(max(count / usual, 1), effort.samples)
+def _surplus(count: int, usual: int, effort: Effort) -> float:
+    return min(max(count / usual, 1), effort.sample_multiple)
 
 
 def _from_loader(data: Data, count: int) -> Samples:

@@ -65,23 +65,23 @@ def make_schedule(model: Model, plan: Plan, samples: Samples, profile: Profile, 
         solving_memory = max(solving_memory, is_fitted * (40 * layer.groups * layer.columns**2 + 56 * size))
         if layer.block is not None:
             forward[layer.block] += _forward(layer)
-    turns = max(samples.views, ceil(effort.passes / samples.plenty))
+    turns = max(samples.views, ceil(effort.passes / samples.surplus))
     steps = {
         block: max(turns * batches, _FEWEST_STEPS)
         for block in blocks
         if effort.passes and can_judge and weights[block] and profile.visits[block, 0.0] == 1
-        if block not in profile.specialised
+        if block not in profile.late_vit_blocks
     }
     step_work = {block: 3 * forward[block] + 2 * _PER_WEIGHT * weights[block] for block in blocks}
-    distilling_steps = ceil(effort.distilling_passes * batches / samples.plenty) * can_judge
+    distilling_steps = ceil(effort.distilling_passes * batches / samples.surplus) * can_judge
 
-    held = sum(size for name, size in sizes.items() if distilling_steps or name not in model.absent)
+    resident = sum(size for name, size in sizes.items() if distilling_steps or name not in model.absent)
     changing = sum(sizes[name] for name in plan.goals if distilling_steps or name not in model.absent)
     in_block = max((sum(sizes[name] for name in names) for names in model.on_disk.values()), default=0)
     training = 20 * (changing if distilling_steps else max(weights.values(), default=0) * bool(steps))
     activations = max((profile.elements[b] * (batches * views[b] + len(samples.held)) for b in blocks), default=0)
     memory = (
-        8 * held
+        8 * resident
         + 4 * changing
         + 8 * in_block
         + max(solving_memory, training)
@@ -114,7 +114,7 @@ def _forward(layer: LayerProfile) -> int:
 
 
 def _fitting(layer: LayerProfile, batches: int, effort: Effort) -> int:
-    rows, columns = min(layer.rows * batches, max(effort.rows * layer.columns, FEWEST_ROWS)), layer.columns
+    rows, columns = min(layer.rows * batches, max(effort.rows_per_column * layer.columns, FEWEST_ROWS)), layer.columns
     gathering = rows * columns * (columns // 2 + min(2 * layer.outputs, columns) + 2 * _PER_ACTIVATION)
     solving = 3 * _PER_CUBE * columns**3 // 2 + (effort.rounds + 8) * layer.outputs * columns * (columns + _PER_WEIGHT)
     return layer.groups * (gathering + solving)

@@ -10,7 +10,6 @@ from torch import nn
 from prunecli.calibrate.forward.events import Watcher
 from prunecli.calibrate.forward.runner import Runner
 from prunecli.calibrate.gradient.losses import floats_in
-from prunecli.models.binding import first_names
 from prunecli.models.inputs import Inputs
 
 
@@ -41,7 +40,7 @@ def sensitivities(
 
 class _Probe(Watcher):
     def __init__(self, module: nn.Module, wanted: Collection[str], device: torch.device) -> None:
-        super().__init__({id(tensor): name for name, tensor in first_names(module).items()}, lambda event: None)
+        super().__init__(module, lambda event: None)
         self.wanted = wanted
         self.anchor = torch.zeros((), device=device, requires_grad=True)  # for gradients to flow to
         self.sums: dict[str, torch.Tensor] = {}

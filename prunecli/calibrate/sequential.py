@@ -83,9 +83,9 @@ class SequentialPass:
     def _enter_block(self, place: Place, here: Sequence[Coroutine]) -> None:
         block = place.name
         self.pair.load(self.pair.model.on_disk.get(block, ()), self.log.tensors)
-        if self.samples.view and self._views < self.schedule.views.get(block, 1) and not self._is_done:
-            # Further views join where the activations have become small enough to hold them.
-            self.lockstep.start(self.samples.view(self._views), is_held=False, at=place)
+        if self.samples.augment and self._views < self.schedule.views.get(block, 1) and not self._is_done:
+            # Views join where the activations have become small enough. This stop then comes again, for the next.
+            self.lockstep.start(self.samples.augment(self._views), is_held=False, at=place)
             self._views += 1
             return
         if block in self.schedule.steps and self._is_fitting and not here[0].event.is_routed:
@@ -116,14 +116,18 @@ class SequentialPass:
         if not (self._shared and self._shared.likeness == likeness and all(map(is_, self._shared.tensors, tensors))):
             self._shared = None  # frees the last Hessian before the next is made
             seed, arithmetic = derive_seed(self.plan.seed, len(self._seen)), self.pair.runner.arithmetic
-            self._shared = _Shared(tensors, likeness, collect(fit, held, target, self.effort.rows, arithmetic, seed))
+            self._shared = _Shared(
+                tensors, likeness, collect(fit, held, target, self.effort.rows_per_column, arithmetic, seed)
+            )
         if errors := fit_layer(use, target, self._shared.inputs, self.effort.rounds):
             self._errors.setdefault(use.name, []).append(errors)
             self._last_error = errors.after
         if self._shared.inputs.hessian.moments.is_projected or use.convolution:
             self._shared = None
-        self.pair.round(use.name, use.weight, use.bias if target.shifts_bias else None)
-        self._changed.add(use.name)
+        for name, tensor in ((use.name, use.weight), (target.bias, use.bias)):
+            if name:
+                self.pair.round(name, tensor)
+                self._changed.add(name)
 
     def _at_norm(self, place: Place, here: Sequence[Coroutine]) -> None:
         batches = [b for b in self.batches if b.dense.place == place == b.pruned.place and not b.is_held]
@@ -151,8 +155,8 @@ class SequentialPass:
         if path == self.schedule.last_block and not self._is_done:
             self.lockstep.running.clear()
             close([batch for batch in self.batches if not batch.is_held])
-        for own in (own for own in here if own.event):  # a trained block's outputs are made anew
-            own.advance(block.run(inputs.pop(own)) if errors and own in inputs else None)
+        for paused in (paused for paused in here if paused.event):  # a trained block's outputs are made anew
+            paused.advance(block.run(inputs.pop(paused)) if errors and paused in inputs else None)
         pair.release(pair.model.on_disk.get(path, ()))
 
     def _finetune(self, block: Block, place: Place, inputs: dict[Coroutine, Inputs]) -> Errors | None:
@@ -176,10 +180,10 @@ class SequentialPass:
         self._last_error = 0.0
 
     def _record_the_rest(self) -> None:
-        """What lies outside the blocks, and what no sample reached, which is pruned as without data."""
+        """What lies outside the blocks, and the masks of what no sample reached. Slimming's edits cover that."""
         pair = self.pair
         for names in (list(pair.loaded), *pair.model.on_disk.values()):
-            changeable = self.plan.changeable.intersection(names)
+            changeable = () if self.plan.indices else self.plan.changeable.intersection(names)
             self._changed.update(name for name in changeable if not pair.is_stored(name, self.log.tensors))
             if self._changed:
                 pair.load(names, self.log.tensors)

@@ -17,7 +17,7 @@ _TASK_BYTES = 4 << 20
 def piece_work(
     tensor: Tensor, work: Callable[[Box], T], steps: Sequence[int] | None = None, piece_bytes: int = PIECE_BYTES
 ) -> list[WorkItem[list[T]]]:
-    """Tasks that call `work` on every piece of a tensor, whose axes must be in memory order."""
+    """Work items that call `work` on every piece of a tensor, whose axes must be in memory order."""
     whole = tensor.whole
     if max(tensor.geometry.span * tensor.dtype.size, tensor.nbytes) <= piece_bytes:
         return [WorkItem(tensor.nbytes, lambda: [work(whole)])] if tensor.numel else []

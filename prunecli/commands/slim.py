@@ -52,7 +52,7 @@ def slim(
         graph = find_groups(trace(model), model)
         cut = choose_cut(job, model, graph, context)
         repair = repair_slimmed(job, model, graph, cut.choice, context)
-        edits, notes = edits_for(job.checkpoint, model, graph, cut, is_repaired=bool(repair.tensors))
+        edits, notes = edits_for(job.checkpoint, model, graph, cut, is_repaired=context is not None)
 
         dense = describe_dense(job, graph)
         kept = without_strays(job.checkpoint, model, rivals_too=True) if cut.choice else job.checkpoint

@@ -18,7 +18,7 @@ from prunecli.reporting import density as densities
 from prunecli.reporting.advice import recovery_advice
 from prunecli.results import Report
 from prunecli.sparsity.masking import Masked, Masking, rehearse_masks, write_masks
-from prunecli.sparsity.plan import patterns_of, plan, require_coverage
+from prunecli.sparsity.plan import patterns_of, require_coverage, select_layers
 from prunecli.sparsity.removed import removed_path, restoring_edits
 from prunecli.sparsity.restoring import restored_copy
 from prunecli.training.validation import with_scores
@@ -48,7 +48,7 @@ def sparsify(
         streams = job.data.calibration is not None or settings.permute
         model = optional_model(job, streams or job.data.val is not None, streams)
         described, macs, notes = with_model(job.checkpoint, model)
-        masking = Masking(described, plan(described, settings, *patterns), Report("", None, notes=notes))
+        masking = Masking(described, select_layers(described, settings, *patterns), Report("", None, notes=notes))
         require_coverage(masking.layers, described)
 
         model, context, comparison = open_samples(job, model, verifies=settings.permute) if model else (None,) * 3
@@ -56,7 +56,7 @@ def sparsify(
             from prunecli.permutation.permute import permuted
 
             masking, model = permuted(job, masking, model, context)
-            masking = replace(masking, layers=plan(masking.checkpoint, settings, *patterns))
+            masking = replace(masking, layers=select_layers(masking.checkpoint, settings, *patterns))
         if model and context:
             from prunecli.calibrate.repair import repair_masked
 

@@ -16,7 +16,7 @@ from prunecli.pattern import NM
 from prunecli.progress import progress
 from prunecli.results import Exported, Report
 from prunecli.sparsity.packing import apex_masks, pack_work, packed_parts, packings_for
-from prunecli.sparsity.plan import plan, require_coverage
+from prunecli.sparsity.plan import require_coverage, select_layers
 from prunecli.workers import run_work
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def convert(job: Job[ExportSpec], model: "Model | None", measured: Report, selec
     assert destination is not None
     if settings.apex_masks and model:
         checkpoint = _with_tied_keys(checkpoint, model)
-    layers = plan(checkpoint, selection, NM(2, 4), {})
+    layers = select_layers(checkpoint, selection, NM(2, 4), {})
     patterns = {row.name: row.pattern for row in measured.tensors}
     packings, notes = packings_for(layers, patterns), list[str]()
     if settings.pack and not packings:

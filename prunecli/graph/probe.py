@@ -1,4 +1,4 @@
-"""Running a model for the proof: in full precision, sampling every layer, with some channels silenced."""
+"""Running a model to verify a rewrite: in full precision, sampling every layer, with some channels silenced."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack

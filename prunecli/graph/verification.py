@@ -1,4 +1,4 @@
-"""Proving a rewrite by running it, and finding the groups to blame when it fails.
+"""Verifying a rewrite by running it, and finding the groups to blame when it fails.
 
 The slimmed model must equal the original with the removed channels silenced at each layer that
 reads them, and a reordered model the original itself. Every layer's output is compared, not only the
@@ -42,7 +42,7 @@ class Verifier:
 
     def check(self, choice: Choice, sliced: Mapping[str, torch.Tensor] | None = None) -> Failure | None:
         """`sliced` holds the reindexed weights, if the caller has them already."""
-        exact = {group: kept for group, kept in choice.items() if not group.is_mixed or is_reordering(group, kept)}
+        exact = exact_part(choice)
         indices, exact_indices = indices_for(self.graph, choice), indices_for(self.graph, exact)
         values = self._slimmed(indices, sliced or {})
         try:
@@ -168,6 +168,11 @@ class Verifier:
         pairs = () if is_discrete and slimmed.samples else zip(slimmed.outputs, silenced.outputs, strict=True)
         is_same = all(_is_close(actual, expected) for actual, expected in pairs)
         return None if is_same else Failure("the output changes", is_numerical=True)
+
+
+def exact_part(choice: Choice) -> Choice:
+    """The groups whose change leaves all other values as they were. Removing a channel that a norm mixes does not."""
+    return {group: kept for group, kept in choice.items() if not group.is_mixed or is_reordering(group, kept)}
 
 
 def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from prunecli.reporting.checks import check_density, check_pattern
 from prunecli.results import Report
 from prunecli.sparsity import sweep
 from prunecli.sparsity.measurement import USUAL_GROUPS
-from prunecli.sparsity.plan import plan, require_coverage, unjudged
+from prunecli.sparsity.plan import require_coverage, select_layers, unjudged
 
 if TYPE_CHECKING:
     pass
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def describe(checkpoint: Checkpoint, quiet: bool, settings: ReportSpec | None = None) -> Report:
     settings = settings or ReportSpec()
     pattern = require_nm(settings.check) if settings.check else None
-    layers = plan(checkpoint, settings, pattern or NM(2, 4), {})
+    layers = select_layers(checkpoint, settings, pattern or NM(2, 4), {})
     if pattern or (settings.max_density is not None and not any(layer.misfit for layer in layers)):
         require_coverage(layers, checkpoint)
     recorded = {entry.pattern for entry in checkpoint.manifest.tensors.values()} if checkpoint.manifest else ()

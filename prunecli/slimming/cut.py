@@ -56,6 +56,7 @@ def choose_cut(job: Job[SlimSpec], model: Model, graph: Graph, context: Context 
     context = context if asked in (None, "reconstruction") else None
 
     def attempt(importance: Importance) -> Cut:
+        """With a context, `importance` only says which channels are eligible, and the samples rank them."""
         return verified_cut(model, graph, rank_channels(job, model, graph, importance, context), settings, job.quiet)
 
     if asked is not None and not context:
@@ -78,7 +79,7 @@ def verified_cut(model: Model, graph: Graph, ranking: Ranking, settings: SlimSpe
     def counts() -> Mapping[Group, int]:
         if settings.cfg is not None:
             return counts_for(
-                graph, cfg_layers(graph, ranking.importance), cfg_list(settings.cfg), list(scores), pinned
+                graph, cfg_layers(graph, ranking.eligible_by), cfg_list(settings.cfg), list(scores), pinned
             )
         try:
             return allocate(graph, scores, target)

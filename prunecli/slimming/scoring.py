@@ -21,8 +21,8 @@ _NORMS = {"bn": "BatchNorm", "ln": "LayerNorm or GroupNorm"}
 
 @dataclass(frozen=True)
 class Ranking:
-    importance: Importance  # whose channels may go
-    scores: Mapping[Group, Scores]  # of those groups, by weights
+    eligible_by: Importance  # the channels that this criterion can score may go: for "bn", those behind a BatchNorm
+    scores: Mapping[Group, Scores]  # of those groups, by their weights. They rank them, unless there are `errors`
     errors: Mapping[Group, Scores] | None  # with samples: the output error from removing each channel, in its turn
     pinned: Mapping[Group, str]  # the other groups, with the reason
     own_shares: Mapping[Group, float]  # from the spec's `layers`
@@ -30,7 +30,7 @@ class Ranking:
 
     @property
     def name(self) -> str:
-        by_weights = self.importance if isinstance(self.importance, str) else "custom"
+        by_weights = self.eligible_by if isinstance(self.eligible_by, str) else "custom"
         return by_weights if self.errors is None else "reconstruction"
 
 

@@ -13,7 +13,8 @@ from prunecli.errors import some_of
 from prunecli.graph.groups import Graph, Group
 from prunecli.graph.labels import Axis
 from prunecli.graph.macs import uncounted_notes
-from prunecli.graph.reindex import Choice, is_reordering, reordered, survivors
+from prunecli.graph.reindex import Choice, reordered, survivors
+from prunecli.graph.verification import exact_part
 from prunecli.job import Job
 from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
@@ -53,7 +54,7 @@ def describe_groups(
 
 
 def describe_proof(model: Model, graph: Graph, choice: Choice) -> Proof:
-    exact = sum(not group.is_mixed or is_reordering(group, kept) for group, kept in choice.items())
+    exact = len(exact_part(choice))
     return Proof(
         0 if model.examples is None else 1 + len(model.further_examples),
         len(next(tensors_in(model.samples.values))) if model.samples else 0,
@@ -108,7 +109,7 @@ def describe_slimmed(
         importance=cut.ranking.name,
         threshold=float(ranked[removed_count]) if is_global else None,
         channels=Channels(prunable, prunable - removed_count),
-        cfg=edited.cfg or tuple(cfg.cfg_of(graph, cfg.cfg_layers(graph, cut.ranking.importance), cut.indices)),
+        cfg=edited.cfg or tuple(cfg.cfg_of(graph, cfg.cfg_layers(graph, cut.ranking.eligible_by), cut.indices)),
         layers=tuple(layers),
         notes=(*notes, recovery_advice(job, model.record) if cut.choice else "No channel was removed."),
         groups=describe_groups(model, graph, cut.choice, cut.pinned, {}),
@@ -133,7 +134,7 @@ def slim_manifest(job: Job[SlimSpec], model: Model, edited: Edited, dense: Dense
 def _ranking_notes(graph: Graph, cut: Cut, settings: SlimSpec) -> Iterator[str]:
     if cut.ranking.name == "l2" != settings.importance:
         yield "The model has no BatchNorm scales that can rank prunable channels, so weights ranked them (l2)."
-    if cut.ranking.importance == "bn":
+    if cut.ranking.eligible_by == "bn":
         free = [group for group in graph.groups if not group.pinned]
         ranked, reachable = (
             removable(graph, groups, "params") for groups in ([g for g in free if g.roles["bn"]], free)

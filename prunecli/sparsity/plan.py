@@ -19,7 +19,7 @@ from prunecli.sparsity.weights import Weight, find_weights
 _INPUT_MULTIPLE, _OUTPUT_MULTIPLE = 16, 8
 
 
-def plan(
+def select_layers(
     checkpoint: Checkpoint, selection: Selection, pattern: Pattern, patterns: Mapping[str, Pattern]
 ) -> list[Layer]:
     weights: list[Weight] = []

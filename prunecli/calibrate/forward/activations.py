@@ -28,7 +28,7 @@ class Activations(NamedTuple):
 class Rows(NamedTuple):
     pruned: torch.Tensor  # X, [groups, rows, columns]
     input_error: torch.Tensor | None  # E = X_dense − X, [groups, rows, dense columns]; X is 0 in the removed columns
-    weights: torch.Tensor  # [1, rows, 1], which both have been multiplied by
+    row_weights: torch.Tensor  # [1, rows, 1], which both have been multiplied by
 
 
 def starts_with_class_token(x: torch.Tensor, samples: int) -> bool:
@@ -104,5 +104,5 @@ def joined(parts: list[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     errors = [part.input_error for part in parts if part.input_error is not None]
-    pruned, weights = (torch.cat([getattr(part, name) for part in parts], 1) for name in ("pruned", "weights"))
+    pruned, weights = (torch.cat([getattr(part, name) for part in parts], 1) for name in ("pruned", "row_weights"))
     return Rows(pruned, torch.cat(errors, 1) if len(errors) == len(parts) else None, weights)

@@ -62,9 +62,9 @@ Listener = Callable[[Event], Any]  # what it returns for an Exit replaces the bl
 class Watcher(TorchFunctionMode):
     """It sits above autocast and autograd, so it sees the parameters themselves."""
 
-    def __init__(self, names: Mapping[int, str], listener: Listener) -> None:
+    def __init__(self, module: nn.Module, listener: Listener) -> None:
         super().__init__()
-        self.names, self.listener = names, listener
+        self.names, self.listener = {id(tensor): name for name, tensor in first_names(module).items()}, listener
         self.is_routed = False
         self.entered: list[tuple[bool, torch.Size | None]] = []
         self.latest: tuple[int, str] | None = None  # the id of the last layer's output, and its weight
@@ -174,10 +174,6 @@ def announcing(module: nn.Module, info: ModelInfo) -> Iterator[None]:
         for path in (path for path, norm in info.norms.items() if norm.is_handwritten and norm.kind == "bn"):
             hooks.enter_context(module.get_submodule(path).register_forward_pre_hook(normalise))
         yield
-
-
-def watching(module: nn.Module, listener: Listener) -> Watcher:
-    return Watcher({id(tensor): name for name, tensor in first_names(module).items()}, listener)
 
 
 def input_axis(tensor: torch.Tensor, use: Use) -> int | None:

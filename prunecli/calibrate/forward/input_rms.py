@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from prunecli.calibrate.forward.events import Event, Use, announcing, input_axis, watching
+from prunecli.calibrate.forward.events import Event, Use, Watcher, announcing, input_axis
 from prunecli.calibrate.forward.pair import make_pair
 from prunecli.calibrate.forward.runner import Runner
 from prunecli.calibrate.samples import Samples
@@ -54,7 +54,7 @@ def input_rms(model: Model, runner: Runner, samples: Samples) -> dict[str, torch
     with torch.no_grad(), blame(f"Running the model on {samples.name}"), announcing(pair.dense, model.info):
         pair.load(pair.dense_tensors.keys() - model.absent, {})
         for inputs in samples.fit[:_MEASURED_BATCHES]:
-            with watching(pair.dense, listen):
+            with Watcher(pair.dense, listen):
                 runner(pair.dense, inputs)
     pair.release(pair.dense_tensors)
     return meter.result()

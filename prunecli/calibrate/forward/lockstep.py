@@ -14,7 +14,7 @@ from torch import nn
 
 from prunecli.calibrate.forward.activations import Activations
 from prunecli.calibrate.forward.coroutine import Coroutine, Place
-from prunecli.calibrate.forward.events import Entry, Exit, Listener, Normalising, Use, announcing, input_axis, watching
+from prunecli.calibrate.forward.events import Entry, Exit, Listener, Normalising, Use, Watcher, announcing, input_axis
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
 from prunecli.calibrate.forward.profile import Profile
 from prunecli.calibrate.gradient.losses import floats_in
@@ -55,7 +55,7 @@ class Lockstep:
         runner, modules = self.pair.runner, [self.pair.dense, *[self.pair.pruned] * (not self.is_dense_only)]
 
         def forward(module: nn.Module, inputs: Inputs, listener: Listener) -> Any:
-            with blame(f"Running the model on {self.samples.name}"), watching(module, listener):
+            with blame(f"Running the model on {self.samples.name}"), Watcher(module, listener):
                 return runner(module, inputs)
 
         for inputs in map(runner.prepared, batches):

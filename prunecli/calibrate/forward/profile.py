@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from prunecli.calibrate.forward.activations import starts_with_class_token
-from prunecli.calibrate.forward.events import Entry, Event, Exit, Normalising, Use, announcing, watching
+from prunecli.calibrate.forward.events import Entry, Event, Exit, Normalising, Use, Watcher, announcing
 from prunecli.calibrate.forward.im2col import arranged, row_count
 from prunecli.calibrate.forward.pair import make_pair
 from prunecli.calibrate.forward.runner import Runner
@@ -22,7 +22,7 @@ from prunecli.training.evaluation import describe_batch
 from prunecli.training.objective import CPU_BFLOAT16_FROM
 from prunecli.usercode import blame
 
-_HELD_ELEMENTS, _FEWEST_SAMPLES = 3 << 27, 8
+_RESIDENT_ELEMENTS, _FEWEST_SAMPLES = 3 << 27, 8
 _LAST_PART = 3  # a third
 _TOLERANCE = 0.05  # of the outputs' spread; pruning itself moves them several times as far
 
@@ -64,7 +64,7 @@ class Profile:
         return [block for block in self.elements if sizes[block] > 1]
 
     @property
-    def specialised(self) -> list[str]:
+    def late_vit_blocks(self) -> list[str]:
         """A vision transformer's last blocks. Their units stand for single concepts, most of which no sample shows,
         and whatever lowers the error on the samples' tokens there lets those units fade."""
         blocks = self.deep_blocks if self.has_class_token and self.takes_images else []
@@ -75,7 +75,7 @@ def affordable(samples: Samples, profile: Profile) -> int:
     """How many samples' activations are reasonable to hold at once. A model's head gets them one batch at a time."""
     sizes = list(profile.elements.values())
     each = max(sizes[:-1] or sizes, default=1) * len(samples.held) / samples.held_count
-    return max(int(_HELD_ELEMENTS / max(each, 1)), _FEWEST_SAMPLES)
+    return max(int(_RESIDENT_ELEMENTS / max(each, 1)), _FEWEST_SAMPLES)
 
 
 def profile_model(model: Model, samples: Samples, settings: ModelSpec) -> Profile:
@@ -139,7 +139,7 @@ def _profile(model: Model, runner: Runner, batch: Inputs) -> Profile:
             if block is not None:
                 profile.elements[block] = max(profile.elements[block], event.x.numel(), layer.macs // layer.columns)
 
-    with announcing(pair.dense, model.info), watching(pair.dense, listen):
+    with announcing(pair.dense, model.info), Watcher(pair.dense, listen):
         batch = runner.prepared(batch, copy=True)
         output = replace(runner, changes_input=False)(pair.dense, batch)
     profile.runner = replace(runner, changes_input=any(tensor._version for tensor in tensors_in(batch.values)))

@@ -59,7 +59,7 @@ def descend(
 def _step_sizes(weight: torch.Tensor, rms: torch.Tensor | None) -> torch.Tensor:
     """Per-weight step size, in the weight's shape: the RMS of W ⊙ rms over its own input's rms; 0 if masked."""
     if weight.ndim == 1:
-        return weight.square().mean().sqrt() * 1.0
+        return weight.square().mean().sqrt()
     rms = weight.new_ones(1) if rms is None else rms
     # Most inputs may be silent on a few samples, and their weights must not get unbounded steps.
     rms = rms + rms[rms > 0].median().nan_to_num(1) / 2

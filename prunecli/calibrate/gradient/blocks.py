@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from prunecli.calibrate.forward.events import watching
+from prunecli.calibrate.forward.events import Watcher
 from prunecli.calibrate.forward.input_rms import InputRms
 from prunecli.calibrate.forward.pair import ModelPair
 from prunecli.calibrate.gradient.adam import descend
@@ -62,7 +62,7 @@ def finetune_block(
         return fmean(float(block.error(example)) for example in held)
 
     again = inf
-    with trying(), watching(block.pair.pruned, meter := InputRms(block.tensors)):
+    with trying(), Watcher(block.pair.pruned, meter := InputRms(block.tensors)):
         again = held_error()
     if not abs(again - before) < 0.05 * before:  # it needs its surroundings, or is exact already
         return None

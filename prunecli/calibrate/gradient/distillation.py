@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from prunecli.calibrate.agreement import Prediction
-from prunecli.calibrate.forward.events import watching
+from prunecli.calibrate.forward.events import Watcher
 from prunecli.calibrate.forward.input_rms import InputRms
 from prunecli.calibrate.forward.pair import ModelPair
 from prunecli.calibrate.gradient.adam import descend
@@ -65,18 +65,18 @@ def distil(
     def turn(number: int) -> Iterator[Inputs]:
         order = np.random.default_rng([plan.seed, number]).permutation(len(samples.fit))
         own = (samples.fit[index] for index in order)
-        if samples.view is None:
+        if samples.augment is None:
             return own
-        varied = samples.view(number)
+        varied = samples.augment(number)
         # A few samples, seen again and again, would be learnt by heart.
-        return chain.from_iterable(zip(own, varied, strict=False)) if samples.plenty > 2 else varied
+        return chain.from_iterable(zip(own, varied, strict=False)) if samples.surplus > 2 else varied
 
     def losses() -> Iterator[Callable[[], torch.Tensor]]:
         for inputs in islice(chain.from_iterable(map(turn, count(1000))), steps):
             yield partial(error, inputs)
             advance()
 
-    with watching(pair.pruned, meter := InputRms(tensors)):
+    with Watcher(pair.pruned, meter := InputRms(tensors)):
         before = held_error()
     rate = _LANGUAGE_RATE if is_language else _RATE
     after = descend(tensors, meter.result(), losses(), steps, rate, held_error, before)

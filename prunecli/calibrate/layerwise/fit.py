@@ -33,18 +33,18 @@ class Errors(NamedTuple):
 class LayerTarget:
     pattern: Pattern | None
     importance: str
-    weight: torch.Tensor  # the dense layer's, in its own shape and type
+    original: torch.Tensor  # the dense layer's weight, in its own shape and type
     dense: torch.Tensor  # W₀ [groups, outputs, dense columns], for the outputs that stay
-    start: torch.Tensor  # the same without the columns that go
+    start: torch.Tensor  # the same without the columns that go, which is where the solvers start
     kept: torch.Tensor | None  # the input channels that stay, if any go
-    shifts_bias: bool
+    bias: str | None  # its name, if it may change
     is_normalised: bool  # a BatchNorm follows, whose statistics will be corrected
-    is_specialised: bool
+    is_late_vit_block: bool
 
     @property
     def is_centred(self) -> bool:
         """Whether a bias or a BatchNorm takes the mean of the error."""
-        return self.shifts_bias or self.is_normalised
+        return self.bias is not None or self.is_normalised
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,12 @@ def target_for(use: Use, pair: ModelPair, profile: Profile) -> LayerTarget | Non
     if kept is not None:
         kept = kept[kept < dense.shape[-1]].to(weight.device)  # every group keeps the same positions
     start = (dense if kept is None else dense.index_select(-1, kept)).flatten(2)
-    biases = (pair.pruned_tensors[name] for name in plan.biases)
-    shifts_bias = use.bias is not None and any(use.bias is bias or use.bias._base is bias for bias in biases)
+    owners = () if use.bias is None else (id(use.bias), id(use.bias._base))
+    bias = next((name for name in plan.biases if id(pair.pruned_tensors[name]) in owners), None)
     is_normalised = profile.normalised.get(use.name) in plan.statistics
-    is_specialised = any(within(block, [use.name]) for block in profile.specialised)
+    is_late_vit_block = any(within(block, [use.name]) for block in profile.late_vit_blocks)
     return LayerTarget(
-        goal.pattern, plan.importance, weight, dense.flatten(2), start, kept, shifts_bias, is_normalised, is_specialised
+        goal.pattern, plan.importance, weight, dense.flatten(2), start, kept, bias, is_normalised, is_late_vit_block
     )
 
 
@@ -97,13 +97,18 @@ def collect(
 ) -> LayerInputs:
     use = fit[0].pruned
     moments, held_rows = measure_inputs(fit, held, target.dense, target.kept, target.is_centred, rows, arithmetic, seed)
-    are_filters = bool(target.is_specialised or use.convolution or use.x.min() >= 0)
-    weight_rows = target.start if target.pattern else None
-    return LayerInputs(Hessian(moments, arithmetic, weight_rows, are_filters, target.is_specialised), held_rows)
+    has_strong_prior = bool(target.is_late_vit_block or use.convolution or use.x.min() >= 0)
+    prior_weights = target.start if target.pattern else None
+    return LayerInputs(
+        Hessian(moments, arithmetic, prior_weights, has_strong_prior, target.is_late_vit_block), held_rows
+    )
 
 
 def fit_layer(use: Use, target: LayerTarget, inputs: LayerInputs, rounds: int) -> Errors | None:
-    """Change the weight and bias in place, unless held-out rows show that no better than pruning without data."""
+    """Write the weight and bias in place, from the candidate that does best on the held-out rows.
+
+    One candidate is the baseline, pruned without data. Each gets its outputs rescaled and its bias shifted first.
+    """
     hessian, moments, start = inputs.hessian, inputs.hessian.moments, target.start
     view, is_wanda = arranged(use.weight, use.convolution), target.importance == "wanda"
     baseline = view.flatten(2).float()
@@ -139,10 +144,10 @@ def fit_layer(use: Use, target: LayerTarget, inputs: LayerInputs, rounds: int) -
         shift = shift_for(fitted)
     if not ((errors or has_rows) and fitted.isfinite().all()):
         return errors
-    if target.shifts_bias and use.bias is not None:
+    if target.bias and use.bias is not None:
         use.bias.add_(shift.flatten())
-    if is_mask_only and target.weight.shape == use.weight.shape:  # exact in any type
-        view.copy_(arranged(target.weight, use.convolution) * (fitted != 0).view(view.shape))
+    if is_mask_only and target.original.shape == use.weight.shape:  # exact in any type
+        view.copy_(arranged(target.original, use.convolution) * (fitted != 0).view(view.shape))
     elif fitted is not baseline:
         view.copy_(fitted.view(view.shape))
     return errors

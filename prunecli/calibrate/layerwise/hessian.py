@@ -3,11 +3,12 @@
 X [rows, columns] is the layer's input in the pruned model, E the dense model's input less X, and W₀ [outputs, columns]
 its dense weights. W = W₀ + Δ gives the dense outputs best where Δ minimises |XΔᵀ − EW₀ᵀ|². For each row δ of Δ that is
 
-    ½ δHδᵀ − δcᵀ,   H = XᵀX + λD + μUᵀU,   C = W₀EᵀX (the cross term, whose row is c).
+    ½ δHδᵀ − δcᵀ,   H = XᵀX + λD + μPᵀP + vᵀv,   C = W₀EᵀX (the cross term, whose row is c).
 
-λD is diagonal damping. U is W₀ with unit rows: a unit fires hardest on an input that looks like its own weights, and a
-few hundred samples show that for few units. Fitted to the samples alone, the others would fade.
-Every matrix has a leading axis for a convolution's groups.
+λD is diagonal damping. The last two terms are a prior, for masked layers only. A unit fires hardest on an input that
+looks like its weights, and a few hundred samples show that for few units, so the others would fade. P is W₀ with unit
+rows; layers that read one input, as q, k and v do, share the first one's H. Under the strong prior, `admm.py` adds v,
+the row's own direction. Every matrix has a leading axis for a convolution's groups.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,8 +25,8 @@ from prunecli.errors import InputError
 _CHUNK_ROWS = 2048  # sums in 16 bits are rounded once a chunk, and those errors average out
 _PANEL = 512
 FEWEST_ROWS, _HELD_ROWS = 16_384, 1024
-_DAMPING, _CAUTIOUS_DAMPING, _SCARCITY = 0.15, 0.6, 0.2  # λ = damping + scarcity · columns / rows
-_PRIOR, _PRIOR_FOR_FILTERS = 0.07, 0.2  # μ: the variance of inputs like the weights, as a share of the samples'
+_DAMPING, _LATE_VIT_DAMPING, _SCARCITY = 0.15, 0.6, 0.2  # λ = damping + scarcity · columns / rows
+_PRIOR, _STRONG_PRIOR = 0.07, 0.2  # μ: the variance of inputs like the weights, as a share of the samples'
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,9 @@ class Hessian:
 
     moments: Moments
     arithmetic: torch.dtype
-    weight_rows: torch.Tensor | None = None  # W₀, if the term UᵀU is wanted
-    are_filters: bool = False  # convolutions and layers that read rectified features, where that term matters more
-    is_cautious: bool = False  # the samples leave out much of what the layer will see
+    prior_weights: torch.Tensor | None = None  # W₀, if the prior is wanted
+    has_strong_prior: bool = False  # for convolutions, layers that read rectified features, and late ViT blocks
+    is_late_vit_block: bool = False  # see `Profile.late_vit_blocks`
 
     @cached_property
     def damping(self) -> torch.Tensor:
@@ -69,7 +70,7 @@ class Hessian:
         that the samples never excite is damped as a typical one, since other data may."""
         squares = self.moments.mean_square
         typical = squares.where(squares > 0, torch.nan).nanmedian(1, keepdim=True).values.nan_to_num(1.0)
-        least = _CAUTIOUS_DAMPING if self.is_cautious else _DAMPING
+        least = _LATE_VIT_DAMPING if self.is_late_vit_block else _DAMPING
         return (least + _SCARCITY * squares.shape[1] / self.moments.count) * (squares + typical) / 2
 
     @cached_property
@@ -84,10 +85,10 @@ class Hessian:
 
     @cached_property
     def matrix(self) -> torch.Tensor:
-        if self.weight_rows is None:
+        if self.prior_weights is None:
             return self.damped(1.0)
-        units = F.normalize(self.weight_rows * self.scale, dim=2).to(self.arithmetic)
-        share = _PRIOR_FOR_FILTERS if self.are_filters else _PRIOR
+        units = F.normalize(self.prior_weights * self.scale, dim=2).to(self.arithmetic)
+        share = _STRONG_PRIOR if self.has_strong_prior else _PRIOR
         return self.damped(1.0).add_(units.mT @ units, alpha=share * units.shape[2] / units.shape[1])
 
     def factor(self, shift: float) -> torch.Tensor:
@@ -127,7 +128,7 @@ def _moments(name: str, batches: Iterable[Rows], dense: torch.Tensor, is_centred
     """For a layer with few outputs, XᵀEW₀ᵀ is cheaper than XᵀE."""
     groups, outputs, width = dense.shape
     is_projected, count = 3 * outputs < width, 0
-    for x, error, weights in _chunks(batches):
+    for x, error, row_weights in _chunks(batches):
         if not count:
             columns = x.shape[2]
             is_wide = columns > _widest(x.device)
@@ -137,13 +138,13 @@ def _moments(name: str, batches: Iterable[Rows], dense: torch.Tensor, is_centred
             total, error_total = dense.new_zeros(groups, 1, columns), dense.new_zeros(())
             cross, narrow = None, dense.to(x.dtype)
         count += x.shape[1]
-        mass += float(weights.float().square().sum())
+        mass += float(row_weights.float().square().sum())
         if is_centred:
-            x = x.addcmul(weights, guess, value=-1)
-            total += weights.mT @ x
+            x = x.addcmul(row_weights, guess, value=-1)
+            total += row_weights.mT @ x
         if error is not None:
             error = product(error, narrow.mT) if is_projected else error
-            error_total = error_total + (weights.mT @ error).float() * is_centred
+            error_total = error_total + (row_weights.mT @ error).float() * is_centred
         if is_wide:
             gram += x.float().square().sum(1)
             continue

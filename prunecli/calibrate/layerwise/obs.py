@@ -15,14 +15,17 @@ _ROUNDS = 40
 
 
 class Reader(NamedTuple):
-    """One layer's view of a group, with each channel's columns next to each other."""
+    """A layer that reads a group, with each channel's columns next to each other."""
 
     inverse: torch.Tensor  # (groups, columns, columns)
     weights: torch.Tensor  # (groups, columns, outputs), each output scaled by how much it matters
 
 
 def removal_costs(readers: Sequence[Reader], count: int, fixed: torch.Tensor) -> NDArray[np.float64]:
-    """By channel, and rising in the order of removal. `fixed` is what each costs in layers that are not refitted."""
+    """By channel. The k-th one removed gets the k-th smallest cost, so that any threshold cuts in this order.
+
+    `fixed` is what each costs in layers that are not refitted.
+    """
     alive, order, costs = torch.arange(count, device=fixed.device), [], []
     while len(alive):
         alone = sum((_costs_alone(reader, len(alive)) for reader in readers), fixed[alive])

@@ -39,7 +39,7 @@ class Validator:
             gains = (self._spread(self._wanted) / self._spread(outputs)).nan_to_num(1, 1).sqrt().clamp(*_GAINS)
             weights, change = weights * gains.mT, change.addcmul_(outputs, gains - 1)
         shift = self.shift_for(weights)
-        miss = change.addcmul_(shift, self.rows.weights).sub_(self._lacking)
+        miss = change.addcmul_(shift, self.rows.row_weights).sub_(self._lacking)
         return Candidate(weights, shift, float(miss.norm() / self._wanted.norm().clamp_min(1e-30)))
 
     @cached_property
@@ -56,7 +56,7 @@ class Validator:
 
     def _spread(self, outputs: torch.Tensor) -> torch.Tensor:
         if self.is_centred:
-            weights = self.rows.weights.float()
+            weights = self.rows.row_weights.float()
             outputs = outputs.addcmul(weights, weights.mT @ outputs / weights.square().sum(), value=-1)
         return outputs.square().sum(1, keepdim=True)
 
