@@ -46,7 +46,30 @@ def latency(output):
         print_row(batch, f"{dense:.1f} ms", f"{slim:.1f} ms", f"{dense / slim:.2f}×")
 
 
+def allocation():
+    """What a search pays for each further target, once the channels are scored."""
+    from prunecli.config.resolve import configure
+    from prunecli.config.schema import SlimSpec
+    from prunecli.graph.groups import find_groups
+    from prunecli.graph.trace import trace
+    from prunecli.job import open_job
+    from prunecli.models.on_demand import model_of
+    from prunecli.slimming.allocation import Target, allocate, choice_of
+    from prunecli.slimming.scoring import priorities, rank_channels
+
+    with open_job(configure(SlimSpec, {"checkpoint": RESNET, "keywords": {"no_config": True}})) as job:
+        model = model_of(job.checkpoint, job.source, job.model)
+        graph = find_groups(trace(model), model)
+        ranking = rank_channels(job, model, graph, "bn", None)
+    print_header("ResNet-50, target", "Allocation")
+    for measure in ("keep", "macs", "params"):
+        start, scores = time.perf_counter(), priorities(graph, ranking, measure)
+        choice_of(scores, allocate(graph, scores, Target(measure, 0.5)))
+        print_row(f"`--{measure} 0.5`", f"{1000 * (time.perf_counter() - start):.0f} ms")
+
+
 if __name__ == "__main__":
     print_machine()
     costs(result := Path(sys.argv[1], "slimmed"))
     latency(result)
+    allocation()

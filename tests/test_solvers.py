@@ -24,7 +24,6 @@ def problem(seed, columns=8, outputs=16):
     """Correlated inputs with an error in them, and the objective that `hessian.py` states, in float64."""
     torch.manual_seed(seed)
     x = torch.rand(600, columns).sub(0.5) @ (torch.eye(columns) + 0.5 * torch.randn(columns, columns))
-    x = x / x.norm(dim=1, keepdim=True)  # so that no row counts as an outlier
     dense_x, weights = x + 0.2 * x.roll(1, 1), torch.randn(1, outputs, columns)
     moments, _ = measure_inputs(
         [Activations(use(x), use(dense_x), None)], [], weights, None, False, 8, torch.float32, 0

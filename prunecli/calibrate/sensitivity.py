@@ -1,4 +1,8 @@
-"""How much an error in each output of a layer moves the model's output."""
+"""How much an error in each output channel of a layer moves the model's output y.
+
+For a layer's output z that is |∂y/∂z|² / |y|², summed over positions. With random signs s, the squared gradient of
+s·y / |y| has that as its mean (Hutchinson's estimator), so one backward pass serves all layers.
+"""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -16,10 +20,7 @@ from prunecli.models.inputs import Inputs
 def sensitivities(
     module: nn.Module, runner: Runner, batches: Sequence[Inputs], names: Collection[str], seed: int
 ) -> dict[str, torch.Tensor]:
-    """By weight, the squared change of the model's output for a unit of squared error in each output channel.
-
-    The gradient of a random projection of the output has that as its expected square.
-    """
+    """By weight, [outputs]."""
     probe, generator = _Probe(module, names, runner.device), torch.Generator().manual_seed(seed)
     for inputs in batches:
         with torch.enable_grad():
@@ -32,10 +33,7 @@ def sensitivities(
             ]
             if outputs:
                 torch.autograd.grad(outputs, probe.anchor, scaled, allow_unused=True)
-    return {
-        name: (squares * (together.sum() / apart.sum()).nan_to_num(1.0)).nan_to_num(0, 0, 0)
-        for name, (squares, together, apart) in probe.sums.items()
-    }
+    return {name: squares.nan_to_num(0, 0, 0) for name, squares in probe.sums.items()}
 
 
 class _Probe(Watcher):
@@ -51,17 +49,10 @@ class _Probe(Watcher):
             return result
         tracked = result + self.anchor
         if tracked.requires_grad:
-            tracked.register_hook(partial(self._add, self.latest[1], result.detach(), func.__name__.startswith("conv")))
+            tracked.register_hook(partial(self._add, self.latest[1], 1 if func.__name__.startswith("conv") else -1))
         return tracked
 
-    def _add(self, name: str, output: torch.Tensor, is_convolution: bool, gradient: torch.Tensor) -> None:
-        """An error that is alike all over a sample adds up before it is squared. The output shows by how much."""
-        output, gradient = (
-            torch.atleast_2d(t).movedim(1 if is_convolution else -1, -1).float() for t in (output, gradient)
-        )
-        output, gradient = (t.reshape(len(t), -1, t.shape[-1]) for t in (output, gradient))
-        effects = (output - output.mean((0, 1))).mul_(gradient)
-        sums = [gradient.square().sum((0, 1)), effects.sum(1).square().sum(0), effects.square_().sum((0, 1))]
+    def _add(self, name: str, channel_axis: int, gradient: torch.Tensor) -> None:
+        squares = gradient.movedim(channel_axis, -1).float().square().reshape(-1, gradient.shape[channel_axis]).sum(0)
         earlier = self.sums.get(name)
-        is_alike = earlier is not None and earlier.shape[1] == len(sums[0])
-        self.sums[name] = torch.stack(sums) + (earlier if is_alike and earlier is not None else 0)
+        self.sums[name] = squares + earlier if earlier is not None and earlier.shape == squares.shape else squares

@@ -48,7 +48,6 @@ class SequentialPass:
     _changed: set[str] = field(default_factory=set)  # since the log's last entry
     _errors: dict[str, list[Errors]] = field(default_factory=dict)  # likewise
     _block_inputs: dict[str, dict[Coroutine, Inputs]] = field(default_factory=dict)
-    _last_error: float = 0.0
     _shared: _Shared | None = None
 
     def __post_init__(self) -> None:
@@ -121,7 +120,6 @@ class SequentialPass:
             )
         if errors := fit_layer(use, target, self._shared.inputs, self.effort.rounds):
             self._errors.setdefault(use.name, []).append(errors)
-            self._last_error = errors.after
         if self._shared.inputs.hessian.moments.is_projected or use.convolution:
             self._shared = None
         for name, tensor in ((use.name, use.weight), (target.bias, use.bias)):
@@ -133,7 +131,7 @@ class SequentialPass:
         batches = [b for b in self.batches if b.dense.place == place == b.pruned.place and not b.is_held]
         if batches and self._is_due(place):
             kept, norm = self.plan.indices.get(place.name, {}).get(0), batches[0].pruned.event
-            correct_norm([b.pruned.event for b in batches], [b.dense.event for b in batches], kept, self._last_error)
+            correct_norm([b.pruned.event for b in batches], [b.dense.event for b in batches], kept)
             self.pair.round(place.name, norm.mean, norm.variance)
             self._changed.update({place.name, place.name.removesuffix("mean") + "var"} & self.plan.changeable)
         advance(here)
@@ -177,7 +175,6 @@ class SequentialPass:
         self.pair.store(sorted(self._changed), self.log, {"block": block, "errors": errors, "layers": layer_errors})
         self._changed.clear()
         self._errors.clear()
-        self._last_error = 0.0
 
     def _record_the_rest(self) -> None:
         """What lies outside the blocks, and the masks of what no sample reached. Slimming's edits cover that."""

@@ -12,7 +12,7 @@ import torch
 from prunecli.calibrate.forward.events import Use
 from prunecli.calibrate.forward.im2col import row_count, rows_of
 
-_LARGEST_ROW, _LARGEST_ERROR = 3, 2  # times the median
+_LARGEST_ERROR = 2  # times the median
 _CLASS_TOKEN = 1 / 7  # what it counts for, as a share of its sample's tokens
 
 
@@ -65,7 +65,9 @@ def sampled_rows(
             error = error - x if kept is None else error.index_add(3, kept, x.to(error.dtype), alpha=-1)
             error = error.flatten(2).to(arithmetic)
         x = x.flatten(2).to(arithmetic)
-        weights = _outlier_weights(x, None if pruned.convolution or pruned.x.ndim < 3 else error) * emphasis.to(x)
+        weights = x.new_ones(1, x.shape[1], 1) * emphasis.to(x)
+        if error is not None and pruned.x.ndim > 2 and not pruned.convolution:
+            weights = weights * _clipping(error)
         if (weights != 1).any():
             x, error = x * weights, None if error is None else error * weights
         yield Rows(x, error, weights)
@@ -88,16 +90,11 @@ def _with_class_tokens(
     return picks, torch.where(torch.isin(picks, firsts), weight, 1.0)[:, None]
 
 
-def _outlier_weights(x: torch.Tensor, error: torch.Tensor | None) -> torch.Tensor:
-    """A few tokens of a transformer are far larger than the rest, and the fit must not serve those alone. Once
-    pruned, a vision transformer enlarges other tokens than before, an input error that no weights can undo."""
-    weights = _clipping(x, _LARGEST_ROW)
-    return weights if error is None else weights.minimum(_clipping(error, _LARGEST_ERROR))
-
-
-def _clipping(rows: torch.Tensor, times_median: float) -> torch.Tensor:
-    sizes: torch.Tensor = torch.linalg.vector_norm(rows, dim=(0, 2), keepdim=True).float()
-    return (times_median * sizes[sizes > 0].median() / sizes).clamp_max(1).nan_to_num(1).to(rows.dtype)
+def _clipping(error: torch.Tensor) -> torch.Tensor:
+    """Row weights for tokens. Once pruned, a vision transformer enlarges other tokens than before, an input error
+    that no weights can undo, and the fit must not serve those alone."""
+    sizes: torch.Tensor = torch.linalg.vector_norm(error, dim=(0, 2), keepdim=True).float()
+    return (_LARGEST_ERROR * sizes[sizes > 0].median() / sizes).clamp_max(1).nan_to_num(1).to(error.dtype)
 
 
 def joined(parts: list[Rows]) -> Rows:

@@ -11,17 +11,11 @@ import torch
 from prunecli.calibrate.forward.events import Normalising
 
 _FEWEST_FOR_MOMENTS = 16
-_MOSTLY_LOST = 0.7
 
 
-def correct_norm(
-    pruned: Sequence[Normalising], dense: Sequence[Normalising], kept: torch.Tensor | None, error: float
-) -> None:
+def correct_norm(pruned: Sequence[Normalising], dense: Sequence[Normalising], kept: torch.Tensor | None) -> None:
     """Give the BatchNorm's outputs the dense model's mean and variance on these samples. Unlike estimating the
-    statistics afresh, this changes nothing where pruning changed nothing.
-
-    `error` is the last layer's. Where little of the signal is left, restoring its variance only magnifies noise.
-    """
+    statistics afresh, this changes nothing where pruning changed nothing."""
     if sum(norm.x.numel() // len(norm.mean) for norm in pruned) < _FEWEST_FOR_MOMENTS:
         return
     (mean, variance), (wanted_mean, wanted_variance) = _moments(pruned), _moments(dense)
@@ -30,7 +24,6 @@ def correct_norm(
     wanted_mean, wanted_variance, old_mean, old_variance = (t if kept is None else t[kept] for t in wanted)
     # A channel that has died must not have its noise magnified.
     ratio = ((variance + own.eps) / (wanted_variance + own.eps)).clamp(1 / 16, 16)
-    ratio = ratio.clamp_min(1) if error > _MOSTLY_LOST else ratio
     own.mean.copy_(mean - (wanted_mean - old_mean) * ratio.sqrt())
     own.variance.copy_((old_variance * ratio + own.eps * (ratio - 1)).clamp_min(0))
 
