@@ -23,7 +23,7 @@ def load(name, source):
         config = transformers.AutoConfig.from_pretrained(source)
         return getattr(transformers, config.architectures[0]).from_pretrained(source, dtype=torch.float32)
     try:
-        return timm.create_model(name if source == name else f"local-dir:{source}", pretrained=True).eval()
+        return timm.create_model(f"hf-hub:{name}" if source == name else f"local-dir:{source}", pretrained=True).eval()
     except RuntimeError:  # timm cannot load slimmed shapes
         return prunecli.load(source)
 
