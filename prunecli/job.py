@@ -16,7 +16,7 @@ from prunecli.errors import InputError, some_of
 from prunecli.results import LeftOut, Report
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Job(Config[C]):
     checkpoint: Checkpoint
     resources: ExitStack  # closed when the command ends

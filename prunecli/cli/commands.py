@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import Field, dataclass
+from functools import cache
 from typing import Annotated, Any, get_args
 
 import typer
@@ -26,12 +27,13 @@ app = typer.Typer(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class _Printing(Settings):
     json: bool = switch("Print the report as one JSON object.")
     verbose: bool = switch("List every tensor, describe the model, and show tracebacks.", short="-v")
 
 
+@cache
 def _parameter(keyword: str, setting: Field[Any]) -> inspect.Parameter:
     """A flag is None unless it is given, so that the spec's value stands."""
     flag, name = setting.metadata["flag"], keyword.replace("_", "-")

@@ -34,7 +34,7 @@ S = TypeVar("S", bound=Settings)
 C = TypeVar("C", bound=Section, covariant=True)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Config(TrainingOptions, PageOptions, Generic[C]):
     command: str
     source: Any  # the checkpoint's path, or a live module

@@ -1,6 +1,7 @@
 """Every setting, declared once: its type, its checks, its default and, if it has one, its flag.
 
-These are plain dataclasses, so a run without a spec file never pays for building a validator.
+These are plain dataclasses, so a run without a spec file never pays for building a validator. They have no `eq` or
+`repr`, since every start would pay for generating those.
 """
 
 from collections.abc import Callable, Mapping
@@ -52,7 +53,7 @@ def marks(setting: Field[Any]) -> tuple[Any, ...]:
     return getattr(setting.type, "__metadata__", ())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Settings:
     def validate(self) -> None:
         """Raise a SettingError for a value that has the right type but makes no sense."""
@@ -62,25 +63,25 @@ class Settings:
                     check(setting.name, value)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Section(Settings):
     checkpoint: File = None
     key: str | None = flag("KEY", "Which state dict of a training checkpoint to use.")
     seed: Annotated[int | None, values.seed] = flag("N", "Seed for anything random. Default: 0.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class WritingSection(Section):
     output: File = flag("PATH", "Where to write; a suffix of another format converts.", short="-o")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class LayerGlobs(Section):
     include: Globs = flag("GLOB", f"Only these: {_GLOB}", (), repeats=True)
     exclude: Globs = flag("GLOB", f"Not these: {_GLOB}", (), repeats=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Selection(LayerGlobs):
     """Which tensors count as prunable, and along which axis."""
 
@@ -90,12 +91,12 @@ class Selection(LayerGlobs):
     output_multiple: Count = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class PruningSpec(WritingSection, LayerGlobs):
     effort: Annotated[str, one_of("fast", "default", "best")] = flag("LEVEL", "fast, default or best.", "default")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class SparsifySpec(Selection, PruningSpec):
     pattern: Annotated[str | MaskFunction, CODE, values.pattern] = flag(
         "PATTERN", "m4n2_1d (default), N:M, m4n2_2d_best, m4n2_2d_greedy, unstructured, or code.", "m4n2_1d"
@@ -114,7 +115,7 @@ class SparsifySpec(Selection, PruningSpec):
     remask: bool = switch("Restore the removed values first, then prune.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class SlimSpec(PruningSpec):
     keep: Share = flag("SHARE", "Keep this share of the channels: 0.7 keeps 70%.")
     macs: Share = flag("SHARE", "Keep at most this share of the multiply-accumulates.")
@@ -137,7 +138,7 @@ class SlimSpec(PruningSpec):
         super().validate()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class FinetuneSpec(WritingSection):
     epochs: Count = flag("N", "Passes over the data.")
     steps: Count = flag("N", "Optimizer steps, instead of epochs.")
@@ -165,7 +166,7 @@ class FinetuneSpec(WritingSection):
         super().validate()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ReportSpec(Selection):
     check: Annotated[str | None, values.check] = flag("PATTERN", "Exit 1 unless every eligible tensor holds it.")
     max_density: Share = flag("SHARE", "Exit 1 if the eligible tensors are denser.")
@@ -179,18 +180,18 @@ class ReportSpec(Selection):
     threads: Annotated[int | None, at_least(1, below=1025)] = flag("N", "To time with. Default: all cores.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ExportSpec(WritingSection):
     pack: bool = switch("Store N:M weights as values and indices: 56% of the bytes at 16 bits.")
     apex_masks: bool = switch("Add the mask buffers that Apex ASP loads.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class RestoreSpec(WritingSection):
     removed: File = flag("FILE", "The removed values. Default: CHECKPOINT.removed.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ModelSpec(Settings):
     ref: Function = flag("MODEL", "timm:NAME, torchvision:NAME, cfg, or file.py:Class.", keyword="model")
     args: Mapping[str, Any] = flag(
@@ -210,7 +211,7 @@ class ModelSpec(Settings):
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ValidationData(Settings):
     val: Dataset = flag("DATA", f"Data to score on. {_DATA_KINDS}")
     classes: Annotated[Any, PATH] = flag("FILE", "The class names in output order.")
@@ -223,18 +224,18 @@ class ValidationData(Settings):
     trust_data: bool = switch("Use samples that are unlike those the model's BatchNorms have seen.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class CalibrationData(Settings):
     calibration: Dataset = flag("DATA", f"Unlabelled samples to repair the pruned model with. {_DATA_KINDS}")
     samples: Count = flag("N", "How many of them to use. Default: 256, or 16,384 tokens; 4x that at best effort.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class TrainingData(Settings):
     train: Dataset = flag("DATA", _DATA_KINDS)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class DataSpec(CalibrationData, ValidationData, TrainingData):
     task: Annotated[str | None, one_of("classification", "language", "regression")] = None
     output: str | None = None
@@ -248,7 +249,7 @@ class DataSpec(CalibrationData, ValidationData, TrainingData):
     augment: bool | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Spec(Section):
     sections: Annotated[frozenset[str], values.DERIVED] = frozenset()  # that the file has
     data: DataSpec = field(default_factory=DataSpec)
@@ -262,25 +263,25 @@ class Spec(Section):
 
 
 # The rest are of one run, and no spec holds them.
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Options(Settings):
     config: File = flag("FILE", "The spec. Default: ./prunecli.yaml.", short="-c")
     no_config: bool = switch("Ignore ./prunecli.yaml.")
     quiet: bool = switch("Print only errors and failed checks.", short="-q")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class WritingOptions(Options):
     force: bool = switch("Replace an earlier output of prunecli's.")
     dry_run: bool = switch("Print the report and write nothing.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class TrainingOptions(WritingOptions):
     resume: bool = switch("Go on with an interrupted run.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class PageOptions(Options):
     html: File = flag("FILE", "Write a self-contained page with charts.")
     markdown: File = flag("FILE", "Write a summary for a pull request or a CI job.")
