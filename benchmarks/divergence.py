@@ -73,7 +73,7 @@ def on_images(name, dense, pruned, work, images, photos):
 
 def on_windows(dense, pruned, work):
     perplexities, divergences = [], []
-    for text in ("test", "manual"):
+    for text in (text for text in ("test", "manual") if (work / f"{text}.npz").exists()):
         losses, own = [], []
         for window in torch.from_numpy(np.load(work / f"{text}.npz")["x"]).split(1):
             wanted, actual = (log_probabilities(model, window) for model in (dense, pruned))

@@ -85,6 +85,7 @@ class GroupReport:
     kept: tuple[int, ...]  # indices into the outputs of the first layer, in their new order
     pinned: str | None
     gain: float | None = None  # from reordering, as a share of what its readers' masks kept before
+    kind: str = "channels"  # or heads, experts or hidden
 
 
 @dataclass(frozen=True)
@@ -230,6 +231,9 @@ class Report:
     importance: str | None = None
     threshold: float | None = None
     channels: Channels | None = None
+    heads: Channels | None = None  # if any went
+    experts: Channels | None = None
+    removed: tuple[str, ...] = ()  # blocks and branches, by their paths in the input
     cfg: tuple[int | str, ...] | None = None
     layers: tuple[LayerWidth, ...] = ()
     groups: tuple[GroupReport, ...] = ()

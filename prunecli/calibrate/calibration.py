@@ -135,7 +135,15 @@ def _identity(checkpoint: Checkpoint, plan: Plan, context: Context) -> str:
     profile, samples = context.profile, context.samples
     files = [(file.path.resolve(), (state := file.path.stat()).st_size, state.st_mtime_ns) for file in checkpoint.files]
     origin = (version("prunecli"), files, [state_dict.place for state_dict in checkpoint.state_dicts], plan.origin)
-    asked = (plan.goals, sorted(plan.changeable), plan.importance, plan.seed, context.effort, bool(samples.augment))
+    asked = (
+        plan.goals,
+        sorted(plan.changeable),
+        plan.importance,
+        plan.seed,
+        context.effort,
+        bool(samples.augment),
+        list(plan.structure.removed),
+    )
     digest = hashlib.blake2b(repr((origin, asked, profile.runner, profile.layers)).encode())
     batches = [inputs.values for inputs in (*samples.fit, *samples.held)]
     for tensor in tensors_in((batches, plan.indices, plan.given, profile.outputs)):

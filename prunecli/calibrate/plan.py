@@ -12,6 +12,7 @@ from prunecli.checkpoint.writer import memory_writer
 from prunecli.graph.reindex import Indices, reindex
 from prunecli.models.binding import first_names
 from prunecli.models.model import Model, read_weight
+from prunecli.models.structure import Structure
 from prunecli.pattern import Pattern, Unstructured
 from prunecli.sparsity import sweep
 from prunecli.sparsity.kinds import Kind
@@ -40,6 +41,7 @@ class Plan:
     seed: int = 0
     indices: Indices = field(default_factory=dict)  # of the channels that stay
     output_indices: OutputIndices = field(default_factory=dict)
+    structure: Structure = field(default_factory=Structure)
     given: Values = field(default_factory=dict)  # what another calibration has settled
     origin: object = None  # whatever else made the dense weights what they are
 

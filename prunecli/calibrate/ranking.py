@@ -4,7 +4,7 @@
 `sensitivity.py` says how much each of its outputs matters, and held-out rows how much the fitted ones understate it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from prunecli.calibrate.calibration import Context, computing
 from prunecli.calibrate.forward.activations import Rows
-from prunecli.calibrate.forward.events import Use, input_axis
+from prunecli.calibrate.forward.events import Entry, Exit, Use, input_axis
 from prunecli.calibrate.forward.im2col import arranged
 from prunecli.calibrate.forward.lockstep import Lockstep, advance
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
@@ -24,6 +24,7 @@ from prunecli.graph.groups import Graph, Group
 from prunecli.graph.labels import Axis
 from prunecli.graph.reindex import places_of
 from prunecli.models.model import Model
+from prunecli.models.structure import Removal
 from prunecli.progress import progress
 from prunecli.usercode import blame
 
@@ -31,13 +32,17 @@ _PROBED_BATCHES = 8
 
 
 def removal_errors(
-    model: Model, graph: Graph, context: Context, groups: Sequence[Group], seed: int
-) -> dict[Group, NDArray[np.float64]]:
-    """By channel, rising in the order of removal. A group that no sample reached has none."""
-    waiting = {group: set(group.roles["input"]) for group in groups}
-    readers: dict[Group, list[Reader]] = {group: [] for group in groups}
-    runner, names = context.profile.runner, {axis.tensor for axes in waiting.values() for axis in axes}
-    fixed = {group: torch.zeros(len(group.channels), device=runner.device) for group in groups}
+    model: Model, graph: Graph, context: Context, groups: Sequence[Group], removable: Mapping[str, Removal], seed: int
+) -> tuple[dict[Group, NDArray[np.float64]], Mapping[str, float]]:
+    """By channel, rising in the order of removal, and by block or branch. What no sample reached has none."""
+    stacks, runner = graph.trace.recorder.stacks, context.profile.runner
+    experts = {group: np.zeros(len(group.channels)) for group in groups if group.kind == "experts"}
+    # An expert is worth what its last layer puts out.
+    last = {[c.tensor for c in graph.trace.calls if Axis(str(c.tensor), 0) in g.axes][-1]: g for g in experts}
+    waiting = {group: set(group.roles["input"]) for group in groups if group not in experts}
+    readers: dict[Group, list[Reader]] = {group: [] for group in waiting}
+    names = {axis.tensor for axes in waiting.values() for axis in axes} | set(filter(None, last))
+    fixed = {group: torch.zeros(len(group.channels), device=runner.device) for group in waiting}
     errors: dict[Group, NDArray[np.float64]] = {}
 
     def finish(group: Group) -> None:
@@ -46,49 +51,63 @@ def removal_errors(
 
     with computing(model), progress("Ranking channels", len(names), context.quiet) as report_progress:
         pair = make_pair(model, runner)
-        pair.load(pair.dense_tensors, {})
+        pair.load(pair.dense_tensors.keys() - model.absent, {})
         with blame(f"Running the model on {context.samples.name}"):
-            weighing = sensitivities(pair.dense, runner, context.samples.fit[:_PROBED_BATCHES], names, seed)
-        for use, weights, hessian, held in _layers(pair, context, names, seed):
-            axis = Axis(use.name, cast(int, input_axis(pair.dense_tensors[use.name], use)))
-            if use.name in weighing and weighing[use.name].numel() == weights.shape[:2].numel():
-                weights = weights * weighing[use.name].sqrt().view(len(weights), -1, 1)
+            weighing, modules = sensitivities(pair, context.samples.fit[:_PROBED_BATCHES], names, removable, seed)
+        for use, weights, hessian, held in _layers(pair, context, names, stacks, seed):
+            tensor, own = pair.dense_tensors[use.name], weighing.get((use.name, use.start))
+            axis = Axis(use.name, cast(int, input_axis(tensor, use)))
+            if own is not None and own.numel() == weights.shape[:2].numel():
+                weights = weights * own.sqrt().view(len(weights), -1, 1)
+            elif use.name in stacks:  # the probed batches sent it no token
+                weights = weights * 0
+            if use.name in last:
+                experts[last[use.name]][round(use.start * len(tensor))] = _mean_square(hessian, weights)
             weights = weights * hessian.scale
-            inverse = torch.cholesky_inverse(hessian.factor(0.0)).mT if hessian.moments.gram.ndim == 3 else None
+            reading = [group for group in readers if axis in group.roles["input"]]
+            is_refitted = reading and hessian.moments.gram.ndim == 3
+            inverse = torch.cholesky_inverse(hessian.factor(0.0)).mT if is_refitted else None
             if inverse is not None and held is not None:
                 weights = weights * _optimism(hessian, inverse, weights, held) ** 0.5
-            for group in [group for group in readers if axis in waiting[group]]:
+            for group in reading:
                 columns = _columns(graph, group, axis, arranged(use.weight, use.convolution).shape).to(runner.device)
                 if inverse is None:  # too wide to refit
                     fixed[group] += weights.square().sum((0, 1))[columns].sum(1)
                 else:
                     readers[group].append(reader_of(inverse, weights, columns.flatten()))
-                waiting[group].discard(axis)
+                if (use.start + use.weight.numel() / tensor.numel()) > 1 - 1e-6:  # the last of its parts
+                    waiting[group].discard(axis)
                 if not waiting[group]:
                     finish(group)
-            report_progress(1)
+            report_progress(use.start == 0)
         for group in list(readers):
             finish(group)
         pair.release(pair.dense_tensors)
-    return errors
+    errors |= {group: own + 1e-30 for group, own in experts.items() if own.any()}
+    return errors, {path: modules[path] for path in removable if path in modules}
+
+
+def _mean_square(hessian: Hessian, weights: torch.Tensor) -> float:
+    """Of the layer's outputs, summed."""
+    moments = hessian.moments
+    return float(((weights @ moments.gram) * weights).sum() + (moments.mean @ weights.mT).square().sum())
 
 
 def _layers(
-    pair: ModelPair, context: Context, names: set[str], seed: int
+    pair: ModelPair, context: Context, names: set[str], stacks: set[str], seed: int
 ) -> Iterator[tuple[Use, torch.Tensor, Hessian, Rows | None]]:
     """Each of these layers as it runs in the dense model, with its matrix, its Hessian and its held-out rows."""
     profile, arithmetic = context.profile, pair.runner.arithmetic
-    lockstep, left = (
-        Lockstep(pair, profile, context.samples, is_dense_only=True),
-        names & {n for n, _ in profile.layers},
-    )
+    lockstep, seen = Lockstep(pair, profile, context.samples, is_dense_only=True), set[tuple[str, float]]()
+    left = {place for place in profile.layers if place[0] in names}
     with lockstep.opened():
         lockstep.start(context.samples.held, is_held=True)
         lockstep.start(context.samples.fit, is_held=False)
         for place, here in lockstep.stops():
-            use, is_wanted = here[0].event, place.kind is Use and place.name in names
-            if is_wanted and use.weight.numel() == pair.dense_tensors[use.name].numel():
-                names, left = names - {use.name}, left - {use.name}
+            use = here[0].event
+            pair.follow(use) if place.kind is Entry else None
+            if place.kind is Use and place.name in names and place[1:] not in seen:
+                seen.add(place[1:])
                 fit, held = (lockstep.activations(place, is_held) for is_held in (False, True))
                 weights = arranged(use.weight, use.convolution).flatten(2).float()
                 is_centred, rows = (
@@ -100,8 +119,9 @@ def _layers(
                 )
                 del fit, held
                 yield use, weights, Hessian(moments, arithmetic), held_rows
-            if not left:
+            if left <= seen and not names & stacks:
                 return
+            pair.follow(use) if place.kind is Exit else None
             advance(here)
 
 

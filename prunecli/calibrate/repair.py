@@ -16,6 +16,7 @@ from prunecli.job import Job
 from prunecli.models.copies import owned_tensors
 from prunecli.models.model import Model
 from prunecli.models.on_demand import with_layer_kinds
+from prunecli.models.structure import Structure, is_inside
 from prunecli.pattern import Custom, Unstructured
 from prunecli.sparsity import sweep
 from prunecli.sparsity.layer import Layer
@@ -23,9 +24,11 @@ from prunecli.sparsity.masking import Masking, random_seed
 from prunecli.sparsity.plan import select_layers
 
 
-def repair_slimmed(job: Job[SlimSpec], model: Model, graph: Graph, choice: Choice, context: Context | None) -> Repair:
+def repair_slimmed(
+    job: Job[SlimSpec], model: Model, graph: Graph, choice: Choice, structure: Structure, context: Context | None
+) -> Repair:
     """Every layer that `sparsify` would know is refitted, cut or not: each undoes some of the error before it."""
-    if context is None or not choice:
+    if context is None or not (choice or structure.removed):
         return Repair({}, None)
     layers = select_layers(with_layer_kinds(job.checkpoint, model), Selection(), Unstructured(1.0), {})
     indices, outputs = (
@@ -35,7 +38,9 @@ def repair_slimmed(job: Job[SlimSpec], model: Model, graph: Graph, choice: Choic
 
     def plan_of(copy: Model) -> Plan:
         own = make_plan(copy, layers, refits_only=True)
-        return replace(own, seed=job.settings.seed or 0, indices=indices, output_indices=outputs)
+        goals = {name: goal for name, goal in own.goals.items() if not is_inside(name, structure.removed)}
+        own = replace(own, goals=goals, indices=indices, output_indices=outputs, structure=structure)
+        return replace(own, seed=job.settings.seed or 0)
 
     return repair_copies(job, model, plan_of, context)
 

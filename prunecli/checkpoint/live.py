@@ -12,6 +12,7 @@ from torch import nn
 
 from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.extra_state import KEY
+from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.modules import ObjectReader, flatten_module, module_info
 from prunecli.checkpoint.storage import Storage, in_memory
 from prunecli.checkpoint.table import Checkpoint, Extra, ModuleInfo
@@ -20,6 +21,7 @@ from prunecli.errors import InputError, trying
 
 # Set on a live parameter that was pruned, for training to hold its zeros however few or many they are.
 PRUNED_MARK = "_prunecli_pruned"
+STRUCTURE_MARK = "_prunecli_structure"  # on a slimmed module: see `mark_structure`
 
 
 class Viewer:
@@ -60,7 +62,15 @@ def read_module(module: nn.Module) -> Checkpoint:
             del others[key]
     config = getattr(getattr(module, "config", None), "__dict__", {})
     state_dict = replace(state_dict, tensors=tensors, others=others, extra=extra, config=config)
-    return Checkpoint(f"<{type(module).__name__}>", (state_dict,))
+    structure = vars(module).get(STRUCTURE_MARK)
+    return Checkpoint(f"<{type(module).__name__}>", (state_dict,), manifest=structure and Manifest(**structure))
+
+
+def mark_structure(module: nn.Module, manifest: Manifest) -> None:
+    """So that a checkpoint which prunecli writes from this module later can be loaded too."""
+    if manifest.attributes or manifest.removed:
+        removed = {path: list(removal) for path, removal in manifest.removed.items()}
+        vars(module)[STRUCTURE_MARK] = {"attributes": dict(manifest.attributes), "removed": removed}
 
 
 def extra_states(module: nn.Module) -> dict[str, Any]:

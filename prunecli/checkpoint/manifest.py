@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from prunecli.errors import InputError
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 24 << 20
 
 
@@ -30,6 +30,8 @@ class Manifest:
     config: Mapping[str, Any] = field(default_factory=dict)  # the config.json of the folder that a file came from
 
     files: Mapping[str, Any] = field(default_factory=dict)  # of a folder: each one written, with its fingerprint
+    attributes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by module, such as its head count
+    removed: Mapping[str, Any] = field(default_factory=dict)  # by module: block or branch, and its number of outputs
 
     def with_prefix(self, prefix: str) -> "Manifest":
         """For a state dict that was alone when the manifest was written, and has company now."""
@@ -50,7 +52,8 @@ class Manifest:
 
     def dumps(self) -> str:
         tensors = {name: pruned._asdict() for name, pruned in self.tensors.items()}
-        document = {"version": VERSION, **vars(self), "tensors": tensors}
+        # Earlier releases can load all that needs neither.
+        document = {"version": VERSION if self.attributes or self.removed else 1, **vars(self), "tensors": tensors}
         return json.dumps(document, separators=(",", ":"))
 
 
@@ -63,15 +66,28 @@ def loads(text: str | None, source: str) -> Manifest | None:
     match document:
         case {"version": int(version)} if version > VERSION:
             raise InputError(f"{source} was written by a newer prunecli (manifest {version}). Upgrade prunecli.")
-        case {"version": 1, "tensors": dict(entries), "spec": dict(spec)}:
+        case {"version": 1 | 2, "tensors": dict(entries), "spec": dict(spec)}:
             tensors = {name: pruned for name, entry in entries.items() if (pruned := _pruned(entry))}
             parts = {
                 key: value if type(value := document.get(key)) is dict else {}
-                for key in ("model", "slimmed", "groups", "origin", "config", "files")
+                for key in ("model", "slimmed", "groups", "origin", "config", "files", "attributes", "removed")
             }
-            parts["groups"] = {path: count for path, count in parts["groups"].items() if type(count) is int}
+            parts["groups"] = _counts(parts["groups"])
+            parts["attributes"] = {path: _counts(own) for path, own in parts["attributes"].items() if type(own) is dict}
+            parts["removed"] = {path: own for path, own in parts["removed"].items() if _is_removal(own)}
             return Manifest(tensors, document.get("removed_kept") is True, spec, **parts)
     return None
+
+
+def _counts(values: Mapping[str, Any]) -> dict[str, int]:
+    return {name: count for name, count in values.items() if type(count) is int}
+
+
+def _is_removal(entry: Any) -> bool:
+    match entry:
+        case ["block" | "branch", int(outputs)]:
+            return 0 <= outputs < 100
+    return False
 
 
 def _pruned(entry: Any) -> Pruned | None:

@@ -16,7 +16,8 @@ STALE_OPTIMIZER = "optimizer state that no longer matches the weights"
 def revised(checkpoint: Checkpoint, revision: Revision, config_changes: Mapping[str, Any]) -> Checkpoint:
     """The checkpoint to write, with what it lost in `left_out`. This uses up the original."""
     everything, home = (*checkpoint.state_dicts, *checkpoint.unchosen), checkpoint.state_dicts[0].folder
-    touched = [d for d in everything if not revision.tensors.keys().isdisjoint(d.tensors.values())]
+    changing = revision.dropped.union(revision.tensors)
+    touched = [d for d in everything if not changing.isdisjoint(d.tensors.values())]
     moments = {
         d.prefix + key: d.tensors[key]
         for d in touched
@@ -25,7 +26,9 @@ def revised(checkpoint: Checkpoint, revision: Revision, config_changes: Mapping[
     }
     emptied = {file: stale_optimizers(file.optimizers, file.state_dicts, revision) for file in checkpoint.files}
     revision = replace(
-        revision, emptied=[state for own in emptied.values() for state in own], dropped=frozenset(moments.values())
+        revision,
+        emptied=[state for own in emptied.values() for state in own],
+        dropped=revision.dropped.union(moments.values()),
     )
     stale_files = _stale_optimizer_files(checkpoint, revision)
     lost = [*moments, *(_name(checkpoint, path) for path in stale_files)]

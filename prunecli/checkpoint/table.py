@@ -87,7 +87,7 @@ class Revision:
     is_trained: bool = False  # which makes the model's optimizer state stale, whatever its shapes
     extra: Mapping[Extra, Extra] = field(default_factory=dict)
     emptied: Sequence[OptimizerState] = ()
-    dropped: frozenset[Tensor] = frozenset()  # optimizer moments that were saved among a state dict's keys
+    dropped: frozenset[Tensor] = frozenset()  # of removed blocks, and optimizer moments among a state dict's keys
 
 
 LayOut = Callable[[Handle, int], Layout]  # takes the output and the room that the manifest needs

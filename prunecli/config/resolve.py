@@ -103,7 +103,7 @@ def _section_of(spec: Spec, command: str, given: Mapping[str, Any]) -> Any:
         case SparsifySpec(pattern="unstructured") if given.get("pattern", "unstructured") != "unstructured":
             moot += "density", "scope"
         case SlimSpec() if given.keys() & SLIM_TARGETS:
-            moot += SLIM_TARGETS
+            moot += (*SLIM_TARGETS, *["cut"] * bool(given.keys() & {"keep", "cfg"}))
         case ExportSpec() if "output" in given:
             moot += "pack", "apex_masks"
         case FinetuneSpec():

@@ -121,6 +121,10 @@ class SlimSpec(PruningSpec):
     macs: Share = flag("SHARE", "Keep at most this share of the multiply-accumulates.")
     params: Share = flag("SHARE", "Keep at most this share of the parameters.")
     cfg: Annotated[Any, values.cfg] = flag("WIDTHS", "Slim to these widths, as 4,A,11,A.")
+    cut: Annotated[Any, values.cut] = flag(
+        "KINDS",
+        "What may go: channels,heads,experts,blocks,hidden. Default: channels; with --calibration, all that pays.",
+    )
     layers: Annotated[Mapping[str, float], values.layer_shares] = field(default_factory=dict)
     importance: Annotated[Function, one_of("bn", "l2", "l1", "ln", "random", "reconstruction", "file.py:function")] = (
         flag(
@@ -135,6 +139,11 @@ class SlimSpec(PruningSpec):
         first, *others = [key for key in SLIM_TARGETS if getattr(self, key) is not None] or ["keep"]
         if others:
             raise SettingError(others[0], f"and {first} are both targets. Give one of them.")
+        is_counted = self.keep is not None or self.cfg is not None
+        if is_counted and self.cut is not None and set(values.cut_kinds(self.cut)) != {"channels"}:
+            raise SettingError(
+                "cut", f"names more than channels, which is all that {first} counts. Use macs or params."
+            )
         super().validate()
 
 

@@ -45,6 +45,17 @@ def cfg_list(value: Any) -> list[int | str]:
     return entries
 
 
+def cut_kinds(value: Any) -> list[str]:
+    kinds, known = _entries(value, separators=", "), ("channels", "heads", "experts", "blocks", "hidden")
+    for kind in (kind for kind in kinds or [""] if kind not in known):
+        raise SettingError("cut", f"has {kind!r:.40}.{suggestion(str(kind), known)} Choose from {','.join(known)}.")
+    return kinds
+
+
+def cut(key: str, value: Any) -> None:
+    cut_kinds(value)
+
+
 def _entries(value: Any, separators: str) -> list[Any]:
     items = value if isinstance(value, list | tuple) else re.findall(f"[^][()'\"{separators}]+", str(value))
     return [int(item) if isinstance(item, str) and re.fullmatch("[0-9]{1,12}", item) else item for item in items]

@@ -47,7 +47,7 @@ def convert(job: Job[ExportSpec], model: "Model | None", measured: Report, selec
             tensors |= packed_parts(key, tensors.pop(key), packing)
         config = state_dict.config or (_timm_config(checkpoint, model) if destination.form == "folder" else {})
         written = replace(checkpoint, state_dicts=(replace(state_dict, tensors=tensors, config=config),))
-        is_slimmed = checkpoint.manifest and checkpoint.manifest.slimmed
+        is_slimmed = checkpoint.manifest and (checkpoint.manifest.slimmed or checkpoint.manifest.removed)
         if destination.form == "folder" and "architecture" in config and is_slimmed:
             notes.append("timm cannot load changed shapes, so load the folder with `prunecli.load`.")
         if destination.form == "folder" and not config:

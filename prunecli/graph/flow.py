@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from prunecli.graph.labels import FIXED, Axis, Dim, Labels, Ledger, labels_in
+from prunecli.graph.residuals import Residuals
 
 Role = Literal["output", "input", "bn", "ln"]
 Dims = tuple[Dim, ...]
@@ -21,6 +22,30 @@ class Site(NamedTuple):
 
     code: CodeType
     line: int
+
+
+class Sized(NamedTuple):
+    """Channels whose count the code spells out."""
+
+    site: Site
+    module: str
+    dim: Dim
+
+
+class Hints(NamedTuple):
+    """What a first trace learnt too late, for a second."""
+
+    heads: Mapping[int, int] = {}  # by the first label of a projection's outputs, the stride of its heads
+    whole_groups: frozenset[str] = frozenset()  # the GroupNorms that lose groups, and not positions within them
+
+
+class Product(NamedTuple):
+    """A product of two activations, as in attention."""
+
+    module: str
+    macs: int
+    heads: Labels | None
+    head_size: int
 
 
 @dataclass(eq=False)
@@ -45,6 +70,8 @@ class Flow(NamedTuple):
     is_weight: bool = True  # computed without the model's input
     # The layers whose output reaches this tensor by additions alone, and at which channel it starts.
     sources: tuple[tuple[LayerCall, int], ...] = ()
+    born: int = 0  # see `Residuals`
+    layers: Dims = ()  # of a recurrent state [layers, batch, units], each layer's own units
 
 
 class Op(NamedTuple):
@@ -55,9 +82,9 @@ class Op(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, is_shape_only: bool) -> None:
-        self.is_shape_only = is_shape_only
-        self.ledger = Ledger(self._explain)
+    def __init__(self, is_shape_only: bool, hints: Hints | None = None) -> None:
+        self.is_shape_only, self.hints = is_shape_only, hints or Hints()
+        self.ledger = Ledger(self._explain, self.place)
         self.names: dict[int, str] = {}  # of the parameters and saved buffers, by id
         self.weights: dict[int, Flow] = {}
         self.handwritten: dict[int, Role] = {}  # scales of norms that are written as plain arithmetic, by id
@@ -67,8 +94,18 @@ class Recorder:
         self.calls: list[LayerCall] = []
         self.roles: dict[Role, dict[Axis, None]] = {"output": {}, "input": {}, "bn": {}, "ln": {}}
         self.sequence: list[Axis | str] = []  # layers, norms and pools as they first ran
-        self.sized: dict[Site, list[Labels]] = {}  # channels whose count the code spells out
-        self.attention: list[Labels] = []
+        self.sized: list[Sized] = []
+        self.attention: list[Labels] = []  # all that reach a product of two activations
+        self.products: list[Product] = []
+        self.head_strides: dict[int, int] = {}  # as in `Hints`
+        self.has_missed_heads = False  # a reshape let the head size shrink instead
+        self.routers: list[tuple[Labels, int]] = []  # experts, and how many of them each token takes
+        self.stacks: set[str] = set()  # the weights with an expert at each index of axis 0
+        self.recurrent: list[Labels] = []  # hidden units
+        self.state_layers: Dims = ()  # see `Flow.layers`; of the operation being traced
+        self.group_norms: dict[str, Labels] = {}
+        self.equal: dict[object, list[Labels]] = {}  # sets of channels that must keep one count
+        self.residuals = Residuals()
         self.widths: list[Labels] = []  # of each layer's output and each concatenation
         self.constant: dict[Axis, torch.Tensor] = {}  # by BatchNorm scale: channels already constant
         self.fixed_macs = 0
@@ -98,12 +135,16 @@ class Recorder:
 
     def note_sized(self, *dims: Dim) -> None:
         """The code gave a number for these dimensions. Only running it shows whether that number adapts."""
-        if labels := labels_in(*dims):
+        if labels_in(*dims):
             frame = sys._getframe()
             while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
                 frame = frame.f_back
-            self.sized.setdefault(Site(frame.f_code, frame.f_lineno), []).extend(labels)
+            site = Site(frame.f_code, frame.f_lineno)
+            self.sized += [Sized(site, self.place(), dim) for dim in dims if labels_in(dim)]
+
+    def place(self) -> str:
+        return self.modules[-1] if self.modules else ""
 
     def _explain(self) -> str:
-        place = self.modules[-1] if self.modules and self.modules[-1] else "the model's forward"
+        place = self.place() or "the model's forward"
         return f"{'spectral norm or mv' if self.op_name == 'mv' else self.op_name} in {place} needs them all"

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from prunecli.graph.attention_rules import ATTENTION
 from prunecli.graph.bystanders import bystander_pins
-from prunecli.graph.flow import Role
+from prunecli.graph.flow import Hints, Role
 from prunecli.graph.labels import Axis, Labels, joined
-from prunecli.graph.trace import OUTPUT, Trace
+from prunecli.graph.trace import OUTPUT, Trace, trace
+from prunecli.models.attention import can_narrow
 from prunecli.models.binding import tensors_of
 from prunecli.models.model import Model
+
+Kind = Literal["channels", "heads", "experts", "hidden"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +26,9 @@ class Group:
     axes: Mapping[Axis, int]  # each weight axis that holds them, and at how many indices each one
     roles: Mapping[Role, Sequence[Axis]]
     pinned: str | None
-    is_mixed: bool
+    is_mixed: bool  # a norm or a sum runs over them, in a way that verification cannot undo
+    kind: Kind = "channels"  # what each of its `channels` is: a head, say
+    fewest: int = 1
 
     @property
     def first_layer(self) -> Axis:
@@ -53,14 +60,31 @@ class Graph:
         return [group for group in self.groups if marked[group.channels].any()]
 
 
+def slimming_graph(model: Model, follows_heads: bool) -> Graph:
+    """A reshape or a GroupNorm must choose which way to shrink before the trace shows which is right. If one chose
+    wrongly, a second trace knows."""
+    graph = find_groups(first := trace(model), model)
+    recorder = first.recorder
+    tied = graph.marks(group.channels for group in graph.groups if len(group.channels) == 1)
+    whole = frozenset(path for path, labels in recorder.group_norms.items() if tied[graph.channel_of[labels]].any())
+    hints = Hints(recorder.head_strides if follows_heads and recorder.has_missed_heads else {}, whole)
+    return find_groups(trace(model, hints=hints), model) if any(hints) else graph
+
+
 def find_groups(trace: Trace, model: Model, only_reorders: bool = False) -> Graph:
     recorder, ledger = trace.recorder, trace.recorder.ledger
     graph = Graph(trace, ledger.classes(), ())
-    pins = _pins(graph, model, only_reorders)
+    kinds = _kinds(graph)
+    pins = _pins(graph, model, kinds, only_reorders)
     reason_of = np.full(ledger.count, -1)
     for index, (labels, _) in reversed(list(enumerate(pins))):
         reason_of[graph.channel_of[labels]] = index
-    mixed = graph.marks(ledger.mixed)
+    mixed = graph.marks(labels for labels, _ in ledger.mixed)
+    # Verification can run a norm module on the channels that stay, which makes it exact.
+    special = kinds["hidden"] | graph.marks(recorder.recurrent)
+    mixed &= ~special | graph.marks(labels for labels, path in ledger.mixed if path not in model.info.norms)
+    mixed &= ~(kinds["heads"] | kinds["experts"])
+    fewest = {int(graph.channel_of[labels].min()): count for labels, count in recorder.routers}
 
     # Channels that occur equally often on the same axes get the same sum of those axes' random keys.
     signature = (reason_of >= 0).astype(np.uint64)
@@ -86,31 +110,49 @@ def find_groups(trace: Trace, model: Model, only_reorders: bool = False) -> Grap
         pinned = pins[reason_of[channels].min()][1] if reason_of[channels[0]] >= 0 else None
         if pinned is None and len(channels) == 1:
             pinned = "they are all tied together"
-        groups.append(Group(channels, own, roles, pinned, bool(mixed[channels].any())))
+        kind: Kind = next((kind for kind, marks in kinds.items() if marks[channels].any()), "channels")
+        groups.append(
+            Group(channels, own, roles, pinned, bool(mixed[channels].any()), kind, fewest.get(channels[0], 1))
+        )
     groups.sort(key=lambda group: (order["output"][group.first_layer], group.channels[0]))
     return Graph(trace, graph.channel_of, groups)
 
 
-def _pins(graph: Graph, model: Model, only_reorders: bool) -> list[tuple[Labels, str]]:
+def _kinds(graph: Graph) -> dict[Kind, NDArray[np.bool_]]:
+    """The hidden size is what a norm runs over and attention's projections read."""
+    recorder, ledger = graph.trace.recorder, graph.trace.recorder.ledger
+    attended, mixed = graph.marks(recorder.attention), graph.marks(labels for labels, _ in ledger.mixed)
+    read = []
+    for call in recorder.calls:
+        inputs, outputs = ledger.flat(call.inputs), ledger.flat(call.outputs)
+        if inputs is not None and outputs is not None and attended[graph.channel_of[outputs]].any():
+            read.append(inputs)
+    return {
+        "heads": graph.marks(product.heads for product in recorder.products if product.heads is not None),
+        "experts": graph.marks(labels for labels, _ in recorder.routers),
+        "hidden": graph.marks(read) & mixed,
+    }
+
+
+def _pins(
+    graph: Graph, model: Model, kinds: Mapping[Kind, NDArray[np.bool_]], only_reorders: bool
+) -> list[tuple[Labels, str]]:
     """Every reason to keep channels; for each channel the first that applies is reported."""
     trace, recorder, ledger = graph.trace, graph.trace.recorder, graph.trace.recorder.ledger
     pins = [pin for pin in ledger.pins if pin[1] == OUTPUT]
+    if only_reorders:
+        pins += [(np.flatnonzero(kinds["heads"]), ATTENTION), *ledger.pins, *ledger.sliced]
+    else:  # experts are picked by the router's own indices, and heads by their count; verification checks both
+        pins += [(labels[~kinds["experts"][graph.channel_of[labels]]], reason) for labels, reason in ledger.pins]
+        pins += [(labels[~kinds["heads"][graph.channel_of[labels]]], reason) for labels, reason in ledger.sliced]
 
-    # Every block reads and rescales a transformer's stream, so cutting it harms them all at once.
-    attended, mixed = graph.marks(recorder.attention), graph.marks(ledger.mixed)
-    for call in () if only_reorders else recorder.calls:
-        inputs, outputs = ledger.flat(call.inputs), ledger.flat(call.outputs)
-        if inputs is not None and outputs is not None and attended[graph.channel_of[outputs]].any():
-            pins.append((inputs[mixed[graph.channel_of[inputs]]], "they are a transformer's residual stream"))
-    pins += ledger.pins
-
-    # MultiheadAttention checks its input's width in Python, where no operation shows it.
+    # MultiheadAttention checks its sizes in Python, where no operation shows it, and a pickle names its class.
     attention = (layer for layer in model.module.modules() if isinstance(layer, nn.MultiheadAttention))
     reasons = {
-        recorder.names[id(p)]: "attention uses them"
+        recorder.names[id(p)]: ATTENTION
         for layer in attention
         for p in layer.parameters()
-        if not only_reorders
+        if not only_reorders and (model.is_pickled or not can_narrow(layer))
     }
     saved = {id(tensor) for key, tensor in tensors_of(model.module).items() if key in model.copies[0].keys}
     reasons |= {name: f"{name} is stored in another form" for name, t in trace.tensors.items() if id(t) not in saved}

@@ -14,6 +14,7 @@ Labels = NDArray[np.int64]
 class Factor(NamedTuple):
     size: int
     labels: Labels | None  # None for a size that slimming leaves alone, such as a height
+    origin: tuple[int, int] | None = None  # if a reshape split it from channels: their first label, and its stride
 
 
 # A dimension is the product of its factors, as (channels, height, width) is after `flatten`.
@@ -36,15 +37,21 @@ def labels_in(*dims: Dim) -> list[Labels]:
     return [factor.labels for dim in dims for factor in dim or () if factor.labels is not None]
 
 
+def has_origin(dim: Dim) -> bool:
+    return any(factor.origin for factor in dim or ())
+
+
 class Ledger:
     """What a trace has learnt. Ties are only listed here; `classes` resolves them at the end."""
 
-    def __init__(self, explain: Callable[[], str]) -> None:
+    def __init__(self, explain: Callable[[], str], place: Callable[[], str]) -> None:
         self.explain = explain  # names the operation being traced
+        self.place = place  # gives the path of the module that is running
         self.count = 0
         self.axes: dict[Axis, Labels] = {}
         self.pins: list[tuple[Labels, str]] = []
-        self.mixed: list[Labels] = []  # channels that a norm or a sum mixes, so that removal is not exact
+        self.sliced: list[tuple[Labels, str]] = []  # pins that only a width spelt out in the code makes
+        self.mixed: list[tuple[Labels, str]] = []  # channels that a norm or a sum mixes, and in which module
         self._ties: list[tuple[Labels, Labels]] = []
         self._starts: list[int] = []
         self._owners: list[Axis | None] = []
@@ -78,7 +85,7 @@ class Ledger:
             self.pins.append((labels, reason or self.explain()))
 
     def mix(self, *dims: Dim) -> None:
-        self.mixed += labels_in(*dims)
+        self.mixed += [(labels, self.place()) for labels in labels_in(*dims)]
 
     def flat(self, dim: Dim) -> Labels | None:
         """One label for each index. Only one factor can shrink, so any other is pinned."""
@@ -97,8 +104,11 @@ class Ledger:
         assert first is not None and second is not None
         if len(first) > 1 and [f.size for f in first] == [f.size for f in second]:
             pairs = zip(first, second, strict=True)
-            return tuple(Factor(a.size, self._meet(a.labels, b.labels)) for a, b in pairs)
-        return dim_of(self._meet(self.flat(first), self.flat(second)))
+            return tuple(Factor(a.size, self._meet(a.labels, b.labels), a.origin or b.origin) for a, b in pairs)
+        labels, split = self._meet(self.flat(first), self.flat(second)), first if has_origin(first) else second
+        if labels is None:
+            return split
+        return (Factor(len(labels), labels, split[0].origin if len(split) == 1 else None),)
 
     def unify_all(self, dims: Iterable[Dim]) -> Dim:
         result = FREE

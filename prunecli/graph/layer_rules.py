@@ -1,4 +1,4 @@
-"""How channels move through operations with weights: layers, norms and attention."""
+"""How channels move through operations with weights: layers and norms."""
 
 from functools import partial
 from math import prod
@@ -6,6 +6,7 @@ from math import prod
 import torch
 
 from prunecli.graph import shape_only
+from prunecli.graph.attention_rules import product
 from prunecli.graph.flow import Dims, Flow, LayerCall, Op, Recorder
 from prunecli.graph.labels import FIXED, Dim, dim_of, labels_in
 from prunecli.graph.shape_rules import unknown
@@ -58,7 +59,7 @@ def linear(recorder: Recorder, op: Op) -> Dims:
     x, weight = shape_only.operands(op.name, op.arguments)
     flow, weight_flow = (op.inputs[1], op.inputs[2]) if op.name == "addmm" else op.inputs[:2]
     if not shape_only.is_layer(flow, weight_flow):
-        return _product(recorder, op, flow.shape[-1] * op.outputs[0].numel())
+        return product(recorder, op, flow.shape[-1] * op.outputs[0].numel(), [flow, weight_flow])
     outputs, inputs = weight_flow.dims if op.name == "linear" else weight_flow.dims[::-1]
     recorder.ledger.unify(flow.dims[-1], inputs)
     axis = recorder.give_role(inputs, "input")
@@ -78,36 +79,27 @@ def _record(recorder: Recorder, op: Op, call: LayerCall, x: torch.Tensor, channe
     if recorder.is_shape_only and call.response and labels_in(call.inputs) and x.numel():
         others = [axis for axis in range(x.ndim) if axis != channel_axis % x.ndim]
         call.constants = x.mean(others, dtype=torch.float32) if others else x.float().clone()
-    call.module = recorder.modules[-1] if recorder.modules else ""
+    call.module = recorder.place()
     recorder.calls.append(call)
     recorder.widths += labels_in(call.outputs)
 
 
-def _product(recorder: Recorder, op: Op, macs: int) -> Dims:
-    """A product of two activations is attention or its kin, whose heads are fixed."""
-    if not all(flow.is_weight for flow in op.inputs):
-        recorder.fixed_macs += macs
-    dims = [dim for flow in op.inputs for dim in flow.dims]
-    if sum(not flow.is_weight for flow in op.inputs) > 1:
-        recorder.attention += labels_in(*dims)
-        recorder.ledger.pin(*dims, reason="attention uses them")
-    return unknown(recorder, op)
-
-
-def batched_product(recorder: Recorder, op: Op) -> Dims:
-    left = op.inputs[1 if op.name == "baddbmm" else 0]
-    return _product(recorder, op, left.shape[-1] * op.outputs[0].numel())
-
-
-def attention(recorder: Recorder, op: Op) -> Dims:
-    query, key, value = (flow.shape for flow in op.inputs[:3])
-    return _product(recorder, op, query[:-1].numel() * key[-2] * (query[-1] + value[-1]))
-
-
-def recurrent(recorder: Recorder, op: Op) -> Dims:
-    steps = op.inputs[0].shape[:-1].numel()
-    recorder.fixed_macs += steps * sum(weight.numel() for weight in op.arguments["params"] if weight.ndim == 2)
-    return unknown(recorder, op)
+def deformable_convolution(recorder: Recorder, op: Op) -> Dims:
+    """A convolution whose taps are moved by offsets, and scaled by a mask, that all its channels share."""
+    x, weight, offsets, mask, bias = op.inputs
+    if op.arguments["groups"] > 1 or op.arguments["offset_groups"] > 1 or not weight.is_weight:
+        return opaque_layer(recorder, op)
+    ledger, (outputs, inputs) = recorder.ledger, weight.dims[:2]
+    ledger.pin(*x.dims[2:], *weight.dims[2:], *offsets.dims, *mask.dims)
+    ledger.unify(x.dims[1], inputs)
+    ledger.unify(outputs, bias.dims[0])
+    axis = recorder.give_role(inputs, "input")
+    axis = recorder.give_role(outputs, "output") or axis
+    macs = op.outputs[0].numel() * prod(weight.shape[1:])
+    response = partial(shape_only.linear_response, op.arguments["weight"].sum((2, 3)))
+    call = LayerCall(axis and axis.tensor, macs, inputs, outputs, None if op.arguments["use_mask"] else response)
+    _record(recorder, op, call, op.arguments["input"], 1)
+    return (x.dims[0], outputs, FIXED, FIXED)
 
 
 def opaque_layer(recorder: Recorder, op: Op) -> Dims:
@@ -166,11 +158,15 @@ def layer_norm(recorder: Recorder, op: Op) -> Dims:
 
 
 def group_norm(recorder: Recorder, op: Op) -> Dims:
+    """Every group loses the same positions. Where that would leave nothing to choose, whole groups go."""
     x: Flow = op.inputs[0]
     channels = recorder.ledger.unify_all([x.dims[1], *(flow.dims[0] for flow in op.inputs[1:])])
+    is_whole = recorder.place() in recorder.hints.whole_groups
     if (labels := recorder.ledger.flat(channels)) is not None:
-        recorder.ledger.tie_rows(labels.reshape(op.arguments["num_groups"], -1))
-    recorder.ledger.mix(channels, *x.dims[2:])
+        grid = labels.reshape(op.arguments["num_groups"], -1)
+        recorder.ledger.tie_rows(grid.T if is_whole else grid)
+        recorder.group_norms[recorder.place()] = labels
+    recorder.ledger.mix(*[channels] * (not is_whole), *x.dims[2:])
     if op.arguments["weight"] is not None:
         recorder.give_role(op.inputs[1].dims[0], "ln")
     return (x.dims[0], channels, *x.dims[2:])

@@ -1,7 +1,7 @@
 """Running a model to verify a rewrite: in full precision, sampling every layer, with some channels silenced."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from prunecli.graph.groups import Graph
-from prunecli.graph.labels import Axis
-from prunecli.graph.reindex import Indices
+from prunecli.graph.labels import Axis, labels_in
+from prunecli.graph.reindex import Indices, reindex
 from prunecli.graph.trace import EagerMode, inference
-from prunecli.models.inputs import tensors_in
+from prunecli.models.adapters.huggingface import separate_experts
+from prunecli.models.inputs import map_tensors, tensors_in
 from prunecli.models.model import Model
 from prunecli.models.resize import assigned
 
@@ -27,10 +28,11 @@ class Run(NamedTuple):
 
 
 def probe(model: Model, graph: Graph, values: Values, silenced: Indices | None = None) -> Run:
-    """With `silenced`, each layer reads zeros for the channels that those indices leave out."""
+    """With `silenced`, each layer reads zeros for the channels that those indices leave out, no norm counts them, and
+    no router picks an expert that they leave out."""
     recorder, samples = graph.trace.recorder, []
     layers = _plain_layers(model, graph)
-    values = dict(values)
+    values, absent = dict(values), model.absent
 
     def sample(axis: Axis, layer: nn.Module, inputs: Any, output: torch.Tensor) -> None:
         if output.numel():
@@ -45,20 +47,86 @@ def probe(model: Model, graph: Graph, values: Values, silenced: Indices | None =
                 stack.enter_context(layers[axis.tensor].register_forward_hook(partial(sample, axis)))
         for axis in recorder.roles["input"] if silenced else ():
             tensor = graph.trace.tensors[axis.tensor]
-            if silenced and 0 < len(silenced.get(axis.tensor, {}).get(axis.dim, ())) < tensor.shape[axis.dim]:
-                mask = torch.zeros(tensor.shape[axis.dim], dtype=torch.bool, device=tensor.device)
-                mask[silenced[axis.tensor][axis.dim]] = True
+            if silenced and (mask := _mask(tensor, axis, silenced)) is not None and axis.tensor not in absent:
                 if axis.tensor in layers:
                     stack.enter_context(layers[axis.tensor].register_forward_pre_hook(partial(_silence, mask)))
                 else:  # the same in effect, at the price of a copy
-                    values[tensor] = values.get(tensor, tensor).detach() * _along(mask, tensor.ndim - axis.dim - 1)
+                    values[tensor] = silence_inputs(graph, axis.tensor, values.get(tensor, tensor).detach(), silenced)
+        values |= _narrow_norms(model, graph, values, silenced or {}, stack)
         stack.enter_context(assigned(model.module, values))
         examples = model.all_inputs(graph.trace.batch) + [s.copy_to(model.device) for s in [model.samples] if s]
-        stack.enter_context(inference())
-        if any(tensor.dtype in _HALF for tensor in graph.trace.tensors.values()):
-            stack.enter_context(_FullPrecision())
+        stack.enter_context(in_full_precision(model))
+        if silenced and recorder.routers:
+            stack.enter_context(_Unrouted(model, graph, silenced, stack))
         outputs = [list(tensors_in(inputs.run(model.module.eval()))) for inputs in examples]
     return Run([tensor for own in outputs for tensor in own], samples, [tensor.shape for tensor in outputs[0]])
+
+
+@contextmanager
+def in_full_precision(model: Model) -> Iterator[None]:
+    is_half = any(tensor.dtype in _HALF for tensor in model.module.parameters())
+    with inference(), separate_experts(model.module), _FullPrecision() if is_half else nullcontext():
+        yield
+
+
+def silence_inputs(graph: Graph, name: str, weight: torch.Tensor, silenced: Indices) -> torch.Tensor:
+    for axis in (Axis(name, dim) for dim in silenced.get(name, ())):
+        if axis in graph.trace.recorder.roles["input"] and (mask := _mask(weight, axis, silenced)) is not None:
+            weight = weight * _along(mask, weight.ndim - axis.dim - 1)
+    return weight
+
+
+def _mask(weight: torch.Tensor, axis: Axis, silenced: Indices) -> torch.Tensor | None:
+    kept, width = silenced.get(axis.tensor, {}).get(axis.dim), weight.shape[axis.dim]
+    if kept is None or len(kept) == width:
+        return None
+    return torch.zeros(width, dtype=torch.bool).index_fill(0, kept, True).to(weight.device)
+
+
+def _narrow_norms(model: Model, graph: Graph, values: Values, silenced: Indices, hooks: ExitStack) -> Values:
+    """Each norm over channels runs on those that stay, and puts out zeros for the rest. Returns its weights."""
+    recorder, narrowed = graph.trace.recorder, Values()
+
+    def narrow(axis: int, kept: torch.Tensor, norm: nn.Module, args: Any) -> Any:
+        return map_tensors(args, lambda x: x.index_select(axis, kept.to(x.device)))
+
+    def widen(axis: int, kept: torch.Tensor, width: int, norm: nn.Module, args: Any, y: torch.Tensor) -> torch.Tensor:
+        return y.new_zeros(*y.shape[:axis], width, *y.shape[axis + 1 :]).index_copy(axis, kept.to(y.device), y)
+
+    for path in {path for _, path in recorder.ledger.mixed} & model.info.norms.keys() if silenced else ():
+        norm = model.module.get_submodule(path)
+        own = {weight: name for weight in norm.parameters() if (name := recorder.names[id(weight)]) in silenced}
+        axes = [axis for axis, dim in enumerate(recorder.outputs[path][0]) if labels_in(dim)]
+        if own and len(axes) == 1 and all(weight.ndim == 1 for weight in own):
+            narrowed |= {weight: reindex(values.get(weight, weight), silenced[name]) for weight, name in own.items()}
+            weight, name = next(iter(own.items()))
+            hooks.enter_context(norm.register_forward_pre_hook(partial(narrow, axes[0], silenced[name][0])))
+            hooks.enter_context(norm.register_forward_hook(partial(widen, axes[0], silenced[name][0], len(weight))))
+    return narrowed
+
+
+class _Unrouted(EagerMode):
+    """Gives the silenced experts the lowest scores. A router is known by its module and its shape, since its code may
+    cast the weight."""
+
+    def __init__(self, model: Model, graph: Graph, silenced: Indices, hooks: ExitStack) -> None:
+        super().__init__()
+        self.active: tuple[torch.Size, torch.Tensor] | None = None
+        for axis in (group.first_layer for group in graph.groups if group.kind == "experts"):
+            if (kept := silenced.get(axis.tensor, {}).get(axis.dim)) is not None:
+                router, shape = axis.tensor.rpartition(".")[0], graph.trace.tensors[axis.tensor].shape
+                scores = torch.full((shape[axis.dim],), -1e30).index_fill(0, kept, 0)
+                enter = partial(self._enter, (shape, scores))
+                hooks.enter_context(model.module.get_submodule(router).register_forward_pre_hook(enter))
+
+    def _enter(self, router: tuple[torch.Size, torch.Tensor], *_: Any) -> None:
+        self.active = router
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self.active and func is torch.ops.aten.linear.default and args[1].shape == self.active[0]:
+            result, self.active = result + self.active[1].to(result), None
+        return result
 
 
 def _plain_layers(model: Model, graph: Graph) -> Mapping[str, nn.Module]:

@@ -1,6 +1,6 @@
 """Turning a choice of channels into indices along each weight axis, and applying them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -63,6 +63,10 @@ def output_indices(graph: Graph, choice: Choice, module: str) -> list[dict[int, 
         }
         for dims in recorder.outputs.get(module, ())
     ]
+
+
+def shape_after(shape: Sequence[int], indices: Mapping[int, torch.Tensor]) -> tuple[int, ...]:
+    return tuple(len(indices[axis]) if axis in indices else size for axis, size in enumerate(shape))
 
 
 def reindex(tensor: torch.Tensor, indices: Mapping[int, torch.Tensor]) -> torch.Tensor:

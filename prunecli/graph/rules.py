@@ -2,7 +2,7 @@
 
 import re
 
-from prunecli.graph import layer_rules, shape_rules
+from prunecli.graph import attention_rules, layer_rules, recurrent_rules, shape_rules
 from prunecli.graph.shape_rules import Rule
 
 _POOLS = " ".join(
@@ -32,11 +32,13 @@ _TABLE: dict[Rule, str] = {
     shape_rules.expand: "expand repeat",
     shape_rules.concatenate: "cat",
     shape_rules.stack: "stack",
-    shape_rules.split: "chunk split split_with_sizes",
+    shape_rules.split: "chunk split split_with_sizes unsafe_chunk unsafe_split",
     shape_rules.slice_: "slice",
     shape_rules.select: "select unbind",
     shape_rules.along_positions: "roll flip cumsum index_select",
     shape_rules.index: "index",
+    shape_rules.write_rows: "index_add index_put",
+    shape_rules.regions: "roi_align roi_pool",
     shape_rules.pad: "pad constant_pad_nd",
     shape_rules.spatial: f"{_POOLS} {_RESAMPLERS}",
     shape_rules.reduce: "sum mean amax amin max min var std var_mean std_mean norm linalg_vector_norm logsumexp",
@@ -45,10 +47,13 @@ _TABLE: dict[Rule, str] = {
     shape_rules.pixel_shuffle: "pixel_shuffle pixel_unshuffle",
     layer_rules.convolution: "convolution",
     layer_rules.linear: "linear addmm mm matmul",
-    layer_rules.batched_product: "bmm baddbmm _grouped_mm",
-    layer_rules.attention: "scaled_dot_product_attention",
-    layer_rules.recurrent: "lstm gru rnn_tanh rnn_relu",
-    layer_rules.opaque_layer: "deform_conv2d bilinear conv_tbc",
+    attention_rules.batched_product: "bmm baddbmm _grouped_mm",
+    attention_rules.attention: "scaled_dot_product_attention",
+    attention_rules.top_k: "topk",
+    recurrent_rules.recurrent: "lstm gru rnn_tanh rnn_relu",
+    recurrent_rules.packing: "_pack_padded_sequence _pad_packed_sequence",
+    layer_rules.deformable_convolution: "deform_conv2d",
+    layer_rules.opaque_layer: "bilinear conv_tbc",
     layer_rules.vector_product: "mv addmv dot",
     layer_rules.embedding: "embedding",
     layer_rules.weight_norm: "_weight_norm",
@@ -58,6 +63,8 @@ _TABLE: dict[Rule, str] = {
 }
 RULES = {name: rule for rule, names in _TABLE.items() for name in names.split()}
 
+# These compute something new, through which no residual stream runs.
+LAYERS = re.compile(r"conv|linear|mm$|matmul|attention|lstm|gru|rnn|embedding|_like$|^new_")
 # A constant added to their first input comes out of these unchanged.
 TRANSPARENT = frozenset(f"{_POOLS} {_RESAMPLERS} alias detach clone contiguous to dropout feature_dropout".split())
 # These pick elements by value, so after them two slightly different models may go different ways.

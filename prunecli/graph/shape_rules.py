@@ -1,13 +1,14 @@
 """How channels move through operations that rearrange, combine or reduce tensors."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from prunecli.graph.flow import Dims, Op, Recorder
-from prunecli.graph.labels import FIXED, FREE, Dim, Factor, Ledger, dim_of, labels_in
+from prunecli.graph.labels import FIXED, FREE, Dim, Factor, Ledger, dim_of, has_origin, labels_in
 
-Rule = Callable[[Recorder, Op], Dims]  # gives the dimensions of each of the op's outputs
+Rule = Callable[[Recorder, Op], Dims | list[Dims]]  # gives the dimensions of all the op's outputs, or of each
 
 
 def unknown(recorder: Recorder, op: Op) -> Dims:
@@ -50,7 +51,7 @@ def reshape(recorder: Recorder, op: Op) -> Dims:
             f for dim, n in zip(source.dims, source.shape, strict=True) if n != 1 for f in dim or [Factor(n, None)]
         ]
         inferred = _inferred_axis(op)
-        dims = tuple(_take(recorder.ledger, factors, n, 0 < axis == inferred) for axis, n in enumerate(shape))
+        dims = tuple(_take(recorder, factors, n, 0 < axis == inferred) for axis, n in enumerate(shape))
     if {"size", "shape", "sizes"} & op.arguments.keys():
         recorder.note_sized(*(dim for axis, dim in enumerate(dims) if axis != _inferred_axis(op)))
     return dims
@@ -62,7 +63,7 @@ def _inferred_axis(op: Op) -> int | None:
     return start + sizes.index(-1) if -1 in sizes else None
 
 
-def _take(ledger: Ledger, factors: list[Factor], size: int, is_inferred: bool) -> Dim:
+def _take(recorder: Recorder, factors: list[Factor], size: int, is_inferred: bool) -> Dim:
     """Remove from the front of `factors` those that make up one dimension of the new shape."""
     taken = []
     while size > 1:
@@ -71,24 +72,30 @@ def _take(ledger: Ledger, factors: list[Factor], size: int, is_inferred: bool) -
             taken.append(first)
             size //= first.size
         elif first.size % size == 0:
-            outer, factors[:0] = _divide(ledger, first, size, is_inferred)
+            outer, factors[:0] = _divide(recorder, first, size, is_inferred)
             taken.append(outer)
             size = 1
         else:
-            factors[0] = Factor(first.size * factors[0].size, ledger.flat((first, factors[0])))
-    return tuple(taken) if labels_in(tuple(taken)) else FIXED
+            factors[0] = Factor(first.size * factors[0].size, recorder.ledger.flat((first, factors[0])))
+    return tuple(taken) if labels_in(tuple(taken)) or has_origin(tuple(taken)) else FIXED
 
 
-def _divide(ledger: Ledger, factor: Factor, rows: int, rows_adapt: bool) -> tuple[Factor, list[Factor]]:
-    """Only one side of a grid can shrink. Unless the code infers the rows, as `view(B, -1, h, w)` does,
-    they are taken for a fixed count of heads or groups."""
-    columns = factor.size // rows
-    if factor.labels is None:
-        return Factor(rows, None), [Factor(columns, None)]
+def _divide(recorder: Recorder, factor: Factor, rows: int, rows_adapt: bool) -> tuple[Factor, list[Factor]]:
+    """Only one side of a grid can shrink: the heads, if there are any. Otherwise the rows are taken for a fixed count
+    of groups, unless the code infers them, as `view(B, -1, h, w)` does."""
+    ledger, columns = recorder.ledger, factor.size // rows
+    inner = factor.origin or (None if factor.labels is None else (int(factor.labels[0]), 1))
+    outer = inner and (inner[0], inner[1] * columns)
+    if factor.labels is None or outer is None:
+        return Factor(rows, None, outer), [Factor(columns, None, inner)]
     grid = factor.labels.reshape(rows, columns)
-    if (grid == grid[:, :1]).all() or (rows_adapt and not (grid == grid[:1]).all()):
-        return Factor(rows, ledger.tie_rows(grid.T)), [Factor(columns, None)]
-    return Factor(rows, None), [Factor(columns, ledger.tie_rows(grid))]
+    if outer[0] in recorder.hints.heads:
+        rows_shrink = recorder.hints.heads[outer[0]] == outer[1]
+    else:
+        rows_shrink = bool((grid == grid[:, :1]).all() or (rows_adapt and not (grid == grid[:1]).all()))
+    if rows_shrink:
+        return Factor(rows, ledger.tie_rows(grid.T), outer), [Factor(columns, None, inner)]
+    return Factor(rows, None, outer), [Factor(columns, ledger.tie_rows(grid), inner)]
 
 
 def permute(recorder: Recorder, op: Op) -> Dims:
@@ -132,15 +139,28 @@ def stack(recorder: Recorder, op: Op) -> Dims:
     return tuple(dims)
 
 
-def split(recorder: Recorder, op: Op) -> Dims:
+def split(recorder: Recorder, op: Op) -> Dims | list[Dims]:
     """Equal parts stay equal if each loses the same positions."""
     source, axis = op.inputs[0], op.arguments["dim"]
-    sizes = {output.shape[axis] for output in op.outputs}
-    if len(sizes) > 1 or 0 in sizes:
-        return _without(recorder, source.dims, [axis])
-    if op.name.startswith("split"):
-        recorder.note_sized(source.dims[axis])
-    return _one_of_equal_parts(recorder.ledger, source.dims, axis, source.shape[axis] // sizes.pop())
+    sizes = [output.shape[axis] for output in op.outputs]
+    if len(set(sizes)) > 1 or 0 in sizes:
+        return [_part(recorder, source.dims, axis, slice(*ends)) for ends in pairwise([0, *accumulate(sizes)])]
+    dims = _one_of_equal_parts(recorder.ledger, source.dims, axis, len(sizes))
+    if "split" in op.name:
+        recorder.note_sized(dims[axis])
+    return dims
+
+
+def _part(recorder: Recorder, dims: Dims, axis: int, part: slice) -> Dims:
+    """Channels that are picked by their positions stay, except heads: a fused projection is cut up by their count."""
+    result, ledger = list(dims), recorder.ledger
+    if (labels := ledger.flat(dims[axis])) is None:
+        result[axis] = FIXED
+    else:
+        ledger.sliced.append((labels, ledger.explain()))
+        result[axis] = dim_of(labels[part] if labels[part].size else None)
+        recorder.note_sized(result[axis])
+    return tuple(result)
 
 
 def _one_of_equal_parts(ledger: Ledger, dims: Dims, axis: int, parts: int) -> Dims:
@@ -158,7 +178,14 @@ def slice_(recorder: Recorder, op: Op) -> Dims:
     if 2 * kept == size and op.arguments["step"] == 1 and (op.arguments["start"] or 0) % kept == 0:
         recorder.note_sized(source.dims[axis])
         return _one_of_equal_parts(recorder.ledger, source.dims, axis, 2)
-    return _without(recorder, source.dims, [axis])
+    if (
+        2 * kept == size
+        and op.arguments["step"] == 2
+        and (labels := recorder.ledger.flat(source.dims[axis])) is not None
+    ):
+        pairs = dim_of(recorder.ledger.tie_rows(labels.reshape(-1, 2).T))  # a gate interleaved with its values
+        return tuple(pairs if index == axis % len(source.dims) else dim for index, dim in enumerate(source.dims))
+    return _part(recorder, source.dims, axis, slice(*(op.arguments[key] for key in ("start", "end", "step"))))
 
 
 def _without(recorder: Recorder, dims: Dims, axes: Iterable[int], drop: bool = False) -> Dims:
@@ -169,7 +196,14 @@ def _without(recorder: Recorder, dims: Dims, axes: Iterable[int], drop: bool = F
 
 
 def select(recorder: Recorder, op: Op) -> Dims:
-    return _without(recorder, op.inputs[0].dims, [op.arguments["dim"]], drop=True)
+    source = op.inputs[0]
+    dims = _without(recorder, source.dims, [op.arguments["dim"]], drop=True)
+    return (*dims[:-1], source.layers[op.arguments["index"]]) if picks_layer(op) else dims
+
+
+def picks_layer(op: Op) -> bool:
+    """As `h_n[-1]` does."""
+    return op.name == "select" and op.arguments["dim"] == 0 and bool(op.inputs[0].layers)
 
 
 def along_positions(recorder: Recorder, op: Op) -> Dims:
@@ -194,6 +228,27 @@ def index(recorder: Recorder, op: Op) -> Dims:
     before, after = dims[: indexed[0]], dims[end:]
     recorder.ledger.pin(*dims[indexed[0] : end], *(dim for flow in op.inputs[1:] for dim in flow.dims))
     return (*before, *[FIXED] * (op.outputs[0].ndim - len(before) - len(after)), *after)
+
+
+def write_rows(recorder: Recorder, op: Op) -> Dims:
+    """`index_add` and `index_put` along one axis. The other axes of both sides meet."""
+    target, *indices, values = op.inputs
+    if len(target.shape) != len(values.shape) or len(op.arguments.get("indices", [0])) > 1:
+        return unknown(recorder, op)
+    axis = op.arguments.get("dim", 0) % len(target.shape)
+    recorder.ledger.pin(target.dims[axis], values.dims[axis], *(dim for flow in indices for dim in flow.dims))
+    pairs = zip(target.dims, values.dims, values.shape, strict=True)
+    return tuple(
+        FIXED if index == axis else own if size == 1 else recorder.ledger.unify(own, new)
+        for index, (own, new, size) in enumerate(pairs)
+    )
+
+
+def regions(recorder: Recorder, op: Op) -> Dims:
+    """`roi_align` and `roi_pool` read each channel alone, at the places that their second input names."""
+    x, places = op.inputs
+    recorder.ledger.pin(x.dims[0], *x.dims[2:], *places.dims)
+    return (FIXED, x.dims[1], *[FIXED] * (len(x.dims) - 2))
 
 
 def pad(recorder: Recorder, op: Op) -> Dims:

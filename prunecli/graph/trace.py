@@ -13,15 +13,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from prunecli.errors import trying
 from prunecli.graph import shape_only, shape_rules
-from prunecli.graph.flow import Flow, LayerCall, Op, Recorder
+from prunecli.graph.flow import Flow, Hints, LayerCall, Op, Product, Recorder
 from prunecli.graph.labels import FIXED, Axis, dim_of
-from prunecli.graph.rules import MOVING, RULES, SELECTING, TRANSPARENT
+from prunecli.graph.rules import LAYERS, MOVING, RULES, SELECTING, TRANSPARENT
+from prunecli.models.adapters.huggingface import separate_experts
 from prunecli.models.binding import tensors_of
 from prunecli.models.devices import own_generators, seed_torch, without_tf32
 from prunecli.models.inputs import Inputs, tensors_in
 from prunecli.models.model import Model
 from prunecli.models.resize import assigned
 from prunecli.models.streaming import streaming
+from prunecli.models.structure import first_input
 from prunecli.usercode import blame
 
 OUTPUT = "they are the model's output"
@@ -32,6 +34,7 @@ class Trace:
     tensors: Mapping[str, torch.Tensor]  # a tied tensor once, under its first name
     recorder: Recorder
     calls: Sequence[LayerCall]  # in eval mode; the recorder also has those that only training makes
+    products: Sequence[Product]  # likewise
     macs: int  # at the batch size that the user gave
     batch: int | None  # what it was traced at, if not that size
     output_shapes: list[torch.Size]
@@ -40,20 +43,20 @@ class Trace:
     uncounted: Mapping[str, str]  # by weight, the operation on it that `macs` leaves out
 
 
-def trace(model: Model, with_training: bool = True) -> Trace:
+def trace(model: Model, with_training: bool = True, hints: Hints | None = None) -> Trace:
     # Two samples show up code that mixes the batch into a reshape, and let BatchNorm train.
     can_double = with_training and model.examples is None and all(shape[0] == 1 for shape in model.shapes)
     # Some models fix their batch size, and some branch on values, which a shape-only pass gets wrong.
     for batch in (2, None) if can_double else (None,):
         with trying():
-            return _trace(model, True, batch, with_training)
+            return _trace(model, Recorder(True, hints), batch, with_training)
     shapes = [list(shape) for shape in model.shapes] if model.examples is None else "its examples"
     with blame(f"Running the model on {shapes} (see --input-shape, or model.example_inputs in the spec)"):
-        return _trace(model, False, None, with_training)
+        return _trace(model, Recorder(False, hints), None, with_training)
 
 
-def _trace(model: Model, is_shape_only: bool, batch: int | None, with_training: bool) -> Trace:
-    module, recorder = model.module, Recorder(is_shape_only)
+def _trace(model: Model, recorder: Recorder, batch: int | None, with_training: bool) -> Trace:
+    module, is_shape_only = model.module, recorder.is_shape_only
     tensors: dict[str, torch.Tensor] = {}
     for name, tensor in tensors_of(module).items():
         if id(tensor) not in recorder.names:
@@ -68,7 +71,8 @@ def _trace(model: Model, is_shape_only: bool, batch: int | None, with_training: 
     with assigned(module, {scale: torch.zeros_like(scale) for scale in scales if is_shape_only}), _with_stacks(model):
         result = tracer.run(module.eval(), model.inputs(batch))
     calls, shapes = list(recorder.calls), [tensor.shape for tensor in tensors_in(result)]
-    macs, steps = recorder.fixed_macs // (batch or 1), len(recorder.sequence)
+    products = [own._replace(macs=own.macs // (batch or 1)) for own in recorder.products]
+    macs, steps = recorder.fixed_macs // (batch or 1) + sum(own.macs for own in products), len(recorder.sequence)
     for call in calls:
         call.macs //= batch or 1
         macs += call.macs
@@ -85,7 +89,7 @@ def _trace(model: Model, is_shape_only: bool, batch: int | None, with_training: 
         # If it needs targets to train, what stays unused is protected by its size.
         with trying(), assigned(module, {}), _with_stacks(model):
             tracer.run(module.train(), model.inputs(batch))
-    return Trace(tensors, recorder, calls, macs, batch, shapes, steps, unused(), uncounted)
+    return Trace(tensors, recorder, calls, products, macs, batch, shapes, steps, unused(), uncounted)
 
 
 def _with_stacks(model: Model) -> AbstractContextManager[None]:
@@ -142,25 +146,31 @@ class _Tracer(EagerMode):
         recorder = self.recorder
         for tensor in tensors_in(inputs.values):
             recorder.remember(tensor, Flow(tensor.shape, (FIXED,) * tensor.ndim, is_weight=False))
+        recorder.residuals.called.clear()
         with ExitStack() as hooks:
             for path, layer in module.named_modules() if self.follow else ():
-                hooks.enter_context(layer.register_forward_pre_hook(partial(self._enter, path), prepend=True))
+                enter = partial(self._enter, path)
+                hooks.enter_context(layer.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
                 hooks.enter_context(layer.register_forward_hook(self._leave, always_call=True))
-            with inference(), self:
+            with inference(), separate_experts(module), self:
                 result = inputs.run(module)
-        for tensor in tensors_in(result):
-            recorder.ledger.pin(*recorder.flow(tensor).dims, reason=OUTPUT)
+        for flow in map(recorder.flow, tensors_in(result)):
+            recorder.ledger.pin(*flow.dims, *flow.layers, reason=OUTPUT)
         # What no operation reads has left torch, as with `.numpy()`, or is kept on the module.
         for flow in self.unread.values():
             recorder.ledger.pin(*flow.dims, reason=OUTPUT)
         return result
 
-    def _enter(self, path: str, *_: Any) -> None:
-        self.recorder.modules.append(path)
+    def _enter(self, path: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        recorder, first = self.recorder, first_input(args, kwargs)
+        recorder.modules.append(path)
+        recorder.residuals.enter(path, *((None, 0) if first is None else (first.shape, recorder.flow(first).born)))
 
     def _leave(self, layer: nn.Module, inputs: Any, output: Any) -> None:
         recorder = self.recorder
-        recorder.outputs.setdefault(recorder.modules.pop(), [recorder.flow(t).dims for t in tensors_in(output)])
+        path, flows = recorder.modules.pop(), [recorder.flow(tensor) for tensor in tensors_in(output)]
+        recorder.outputs.setdefault(path, [flow.dims for flow in flows])
+        recorder.residuals.leave(path, output, flows[0].born if flows else 0)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self.recorder, kwargs or {}
@@ -183,19 +193,23 @@ class _Tracer(EagerMode):
             for flow in (flow for flow in inputs if flow.is_weight and len(flow.shape) > 1):
                 if axis := next(filter(None, map(recorder.ledger.owner, flow.dims)), None):
                     recorder.uncounted[axis.tensor] = name
-        sources = self._sources(op) if self.follow and op.outputs else ()
+        sources, born = (self._sources(op), self._born(op)) if self.follow and op.outputs else ((), 0)
         for flow in inputs:
             self.unread.pop(id(flow), None)
-        for tensor in op.outputs:
-            own = dims if len(dims) == tensor.ndim else (FIXED,) * tensor.ndim
-            recorder.remember(tensor, flow := Flow(tensor.shape, own, is_weight, sources))
+        for index, tensor in enumerate(op.outputs):
+            own = dims[index] if isinstance(dims, list) else dims
+            own = own if len(own) == tensor.ndim else (FIXED,) * tensor.ndim
+            layers = recorder.state_layers if index else ()
+            recorder.remember(tensor, flow := Flow(tensor.shape, own, is_weight, sources, born, layers))
             if len(op.outputs) == 1 and not is_weight and not name.endswith("_like"):
                 self.unread[id(flow)] = flow
         return result
 
     def _apply(self, rule: shape_rules.Rule, op: Op, tensors: Sequence[torch.Tensor]) -> Any:
         recorder = self.recorder
-        recorder.op_name = op.name
+        recorder.op_name, recorder.state_layers = op.name, ()
+        for flow in op.inputs if not shape_rules.picks_layer(op) else ():
+            recorder.ledger.unify_all(flow.layers)  # a state that is used whole has the same units in every layer
         recorder.is_discrete |= op.name in SELECTING or op.name == "round"
         recorder.is_chain &= sum(not flow.is_weight for flow in op.inputs) < 2
         self.used.update(id(tensor) for tensor in tensors if id(tensor) in recorder.names)
@@ -203,6 +217,14 @@ class _Tracer(EagerMode):
             if role := recorder.handwritten.get(id(tensor)):
                 recorder.give_role(flow.dims[0], role)
         return rule(recorder, op)
+
+    def _born(self, op: Op) -> int:
+        residuals, size = self.recorder.residuals, op.outputs[0].numel()
+        residuals.step += 1
+        carried = [flow.born for flow in op.inputs if not flow.is_weight and flow.shape.numel() == size]
+        if op.name == "add":
+            residuals.add(carried)
+        return min(carried) if carried and not LAYERS.search(op.name) else residuals.step
 
     def _sources(self, op: Op) -> tuple[tuple[LayerCall, int], ...]:
         if op.name == "convolution" or (op.name == "linear" and op.outputs[0].ndim == 2):

@@ -10,20 +10,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from prunecli.errors import InputError, raise_if_exhausted
 from prunecli.graph.flow import Site
 from prunecli.graph.groups import Graph, Group
-from prunecli.graph.probe import Run, Values, probe
-from prunecli.graph.reindex import Choice, Indices, indices_for, is_reordering, reindex
+from prunecli.graph.labels import Labels, labels_in
+from prunecli.graph.mirrors import Mirrors, attributes_for, find_mirrors
+from prunecli.graph.probe import Run, Values, probe, silence_inputs
+from prunecli.graph.reindex import Choice, Indices, indices_for, is_reordering, reindex, shape_after, survivors
 from prunecli.graph.trace import run_shape_only
 from prunecli.models.inputs import tensors_in
-from prunecli.models.model import Model
+from prunecli.models.model import Model, stand_in
 from prunecli.models.resize import assigned
 from prunecli.models.streaming import streaming
+from prunecli.models.structure import Structure, restructured
 from prunecli.usercode import blame
 
 _TOLERANCE = 2e-3  # of an output's norm
@@ -39,25 +42,36 @@ class Failure(NamedTuple):
 class Verifier:
     model: Model
     graph: Graph
+    config_for: Callable[[Choice], Mapping[str, Any]] = lambda choice: {}  # the model's code may read its config
+
+    def structure(self, choice: Choice) -> Structure:
+        attributes = attributes_for(self._mirrors, self.model.module, survivors(self.graph, choice))
+        return Structure(attributes, self.config_for(choice))
+
+    @cached_property
+    def _mirrors(self) -> Mirrors:
+        return find_mirrors(self.graph, self.model.module)
 
     def check(self, choice: Choice, sliced: Mapping[str, torch.Tensor] | None = None) -> Failure | None:
         """`sliced` holds the reindexed weights, if the caller has them already."""
         exact = exact_part(choice)
         indices, exact_indices = indices_for(self.graph, choice), indices_for(self.graph, exact)
-        values = self._slimmed(indices, sliced or {})
+        values, structure = self.slimmed(indices, sliced or {}), self.structure(choice)
         try:
-            slimmed = self._run(values, applied=indices)
+            with restructured(self.model.module, structure):
+                slimmed = self._run(values, applied=indices)
             failure = self._compare_shapes(slimmed.shapes)
             if failure is None and not all(output.isfinite().all() for output in slimmed.outputs):
                 failure = self._check_finite(slimmed)
-            failure = failure or self._check_training(values)
+            failure = failure or self.check_training(values, structure)
             if failure or not exact_indices:
                 return failure
             if len(exact) < len(choice):  # behind a norm over channels, shapes are all that can be checked
                 del values
-                slimmed = self._run(self._slimmed(exact_indices, {}))
+                with restructured(self.model.module, self.structure(exact)):
+                    slimmed = self._run(self.slimmed(exact_indices, {}), applied=exact_indices)
         except Exception as error:
-            return _failure(error)
+            return failure_of(error)
         return self._compare_values(slimmed, self._run_dense(exact_indices), exact_indices)
 
     def culprits(self, choice: Choice, failure: Failure) -> dict[Group, str]:
@@ -77,7 +91,9 @@ class Verifier:
 
     def _suspects(self, failure: Failure) -> Iterator[tuple[Site, list[Group]]]:
         """Where the failing functions spelt out a width, nearest the failing line first."""
-        sized = self.graph.trace.recorder.sized
+        sized: dict[Site, list[Labels]] = {}
+        for site, _, dim in self.graph.trace.recorder.sized:
+            sized.setdefault(site, []).extend(labels_in(dim))
         for raised in failure.sites:
             earlier = [site for site in sized if site.code is raised.code and site.line <= raised.line]
             for site in sorted(earlier, key=lambda site: -site.line):
@@ -99,17 +115,24 @@ class Verifier:
                     values[tensor] = flat[0] * (0.75 + noise / 2) if flat[0].abs() > 1e-3 else 0.05 + noise / 5
         return values
 
-    def _slimmed(self, indices: Indices, sliced: Mapping[str, torch.Tensor]) -> Values:
-        values = dict(self._perturbed)
-        for name in indices.keys() - self.model.absent:
-            tensor, own = self.graph.trace.tensors[name], indices[name]
-            is_ready = name in sliced and tensor not in values
-            values[tensor] = sliced[name] if is_ready else reindex(values.get(tensor, tensor), own)
+    def slimmed(self, indices: Indices, sliced: Mapping[str, torch.Tensor]) -> Values:
+        values, absent = dict(self._perturbed), self.model.absent
+        for name, own in indices.items():
+            tensor = self.graph.trace.tensors[name]
+            if name in absent:
+                values[tensor] = stand_in(shape_after(tensor.shape, own), tensor)
+            else:
+                is_ready = name in sliced and tensor not in values
+                values[tensor] = sliced[name] if is_ready else reindex(values.get(tensor, tensor), own)
         return values
 
     def _run(self, values: Values, silenced: Indices | None = None, applied: Indices | None = None) -> Run:
         """Weights that stay on disk are not among the values, and get the `applied` indices as they are read."""
-        with streaming(self.model, {}, lambda name, value: reindex(value, (applied or {}).get(name, {}))):
+
+        def adapt(name: str, value: torch.Tensor) -> torch.Tensor:
+            return reindex(silence_inputs(self.graph, name, value, silenced or {}), (applied or {}).get(name, {}))
+
+        with streaming(self.model, {}, adapt):
             return probe(self.model, self.graph, values, silenced)
 
     def _run_dense(self, silenced: Indices | None = None) -> Run:
@@ -117,16 +140,18 @@ class Verifier:
             return self._run(self._perturbed, silenced)
 
     def _check_shapes(self, choice: Choice) -> Failure | None:
-        values = self._slimmed(indices_for(self.graph, choice), {})
+        values, structure = self.slimmed(indices_for(self.graph, choice), {}), self.structure(choice)
         try:
-            with assigned(self.model.module, values):
+            with assigned(self.model.module, values), restructured(self.model.module, structure):
                 outputs = run_shape_only(self.model.module.eval(), self.model.inputs(self.graph.trace.batch))
         except Exception as error:
-            return _failure(error)
-        return self._compare_shapes([output.shape for output in tensors_in(outputs)]) or self._check_training(values)
+            return failure_of(error)
+        shapes = [output.shape for output in tensors_in(outputs)]
+        return self._compare_shapes(shapes) or self.check_training(values, structure)
 
-    def _check_training(self, values: Values) -> Failure | None:
-        failure = self._train(values)
+    def check_training(self, values: Values, structure: Structure) -> Failure | None:
+        with restructured(self.model.module, structure):
+            failure = self._train(values)
         return failure if failure and self._trains else None
 
     @cached_property
@@ -139,7 +164,7 @@ class Verifier:
             with assigned(self.model.module, values):
                 run_shape_only(self.model.module.train(), self.model.inputs(self.graph.trace.batch))
         except Exception as error:
-            return _failure(error)
+            return failure_of(error)
         return None
 
     def _check_finite(self, slimmed: Run) -> Failure | None:
@@ -163,10 +188,10 @@ class Verifier:
             if is_discrete and axis != other:
                 break  # a near tie sent the two runs different ways
             kept = indices.get(axis.tensor, {}).get(axis.dim)
-            if not _is_close(actual, expected if kept is None else expected[..., kept]):
+            if not is_close(actual, expected if kept is None else expected[..., kept]):
                 return Failure(f"{axis.tensor} computes something else", is_numerical=True)
         pairs = () if is_discrete and slimmed.samples else zip(slimmed.outputs, silenced.outputs, strict=True)
-        is_same = all(_is_close(actual, expected) for actual, expected in pairs)
+        is_same = all(is_close(actual, expected) for actual, expected in pairs)
         return None if is_same else Failure("the output changes", is_numerical=True)
 
 
@@ -175,7 +200,7 @@ def exact_part(choice: Choice) -> Choice:
     return {group: kept for group, kept in choice.items() if not group.is_mixed or is_reordering(group, kept)}
 
 
-def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+def is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     if actual.shape != expected.shape or not torch.equal(actual.isfinite(), expected.isfinite()):
         return False
     if not expected.is_floating_point() or not expected.isfinite().all():
@@ -183,7 +208,7 @@ def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool(torch.dist(actual, expected) <= _TOLERANCE * expected.norm())
 
 
-def _failure(error: Exception) -> Failure:
+def failure_of(error: Exception) -> Failure:
     raise_if_exhausted(error)
     if isinstance(error, InputError):
         raise error

@@ -122,12 +122,20 @@ def _materialise(module: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def module_paths(binding: Binding) -> dict[str, str]:
-    """From the path of each module that has weights to its path in the checkpoint."""
+    """From the path of each module that has weights, or whose children have, to its path in the checkpoint."""
     paths = {key.rpartition(".")[0]: saved.rpartition(".")[0] for key, saved in binding.keys.items()}
+    paths = {own.rpartition(".")[0]: saved.rpartition(".")[0] for own, saved in paths.items() if "." in own} | paths
     wrapped = ".parametrizations."
     return {"": ""} | {
         f".{own}".partition(wrapped)[0][1:]: f".{saved}".partition(wrapped)[0][1:] for own, saved in paths.items()
     }
+
+
+def pieces_of(module: nn.Module, binding: Binding, key: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """By their keys in the checkpoint. A stack that has lost experts fills only the first."""
+    base = f"{module.base_model_prefix}."
+    saved = {piece.removeprefix(base): piece for piece in binding.pieces[key]}
+    return {saved[name.removeprefix(base)]: own for name, own in huggingface.as_on_disk(module, {key: tensor}).items()}
 
 
 def described_modules(module: nn.Module, copies: Sequence[Binding]) -> dict[StateDict, dict[str, ModuleInfo]]:

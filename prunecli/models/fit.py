@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -9,8 +10,10 @@ import torch
 from torch import nn
 
 from prunecli.checkpoint.manifest import Manifest
+from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import InputError
-from prunecli.models.binding import Binding, mismatch, resized, shape_problems, tensors_of
+from prunecli.models.binding import Binding, bind, mismatch, resized, shape_problems, tensors_of
+from prunecli.models.structure import Removal, Structure, is_inside, restructure, restructured
 
 Loss = tuple[int, int]  # a size in the model, and in the checkpoint
 
@@ -97,6 +100,50 @@ def _could_be_slimmed(module: nn.Module, tensors: Mapping[str, torch.Tensor], bi
 
 def _is_same_share(first: Loss, second: Loss) -> bool:
     return first[0] * second[1] == first[1] * second[0]
+
+
+def check_heads(module: nn.Module, binding: Binding, manifest: Manifest, is_slimmed: bool, source: str) -> None:
+    """Before the module is resized. Narrower projections may be fewer heads or smaller ones, and shapes cannot tell."""
+    tensors = tensors_of(module)
+    lost = {
+        key: sum(own != saved for own, saved in zip(tensors[key].shape, binding.shape(key), strict=True))
+        for key in resized(tensors, binding)
+        if tensors[key].ndim == 2 and binding.name(key) not in manifest.slimmed
+    }
+    for path, layer in module.named_modules() if lost and not manifest.attributes else ():
+        own = [f"{path}.{name}".lstrip(".") for name, p in layer.named_parameters() if p.ndim == 2]
+        if isinstance(layer, nn.MultiheadAttention):
+            is_unclear = not is_slimmed and any(lost.get(key, 0) > 1 for key in own)
+        else:
+            counts = {name for name, value in vars(layer).items() if name.endswith("heads") and type(value) is int}
+            is_narrower = len(own) <= 4 and all(lost.get(key) == 1 for key in own)
+            is_unclear = bool(own and is_narrower and counts & _names_read(type(layer)))
+        if is_unclear:
+            raise InputError(
+                f"{source} is narrower than the model, and nothing says how many heads {path or 'it'} has. Give its "
+                "sizes with --model-arg, or pass slim's own output, from `prunecli.load`, as `model=`."
+            )
+
+
+def restore_removals(module: nn.Module, checkpoint: Checkpoint) -> None:
+    """Unless they are of another network than the one that --key chose."""
+    recorded, paths = checkpoint.manifest.removed if checkpoint.manifest else {}, dict(module.named_modules())
+    removed = {path: Removal(*removal) for path, removal in recorded.items() if path and path in paths}
+    structure = Structure(
+        removed={p: own for p, own in removed.items() if not is_inside(p.rpartition(".")[0], removed)}
+    )
+    with suppress(InputError):
+        with restructured(module, structure):
+            is_meant = removed and bind(module, checkpoint)
+        restructure(module, structure if is_meant else Structure())
+
+
+def restore_attributes(module: nn.Module, manifest: Manifest) -> None:
+    """The manifest is untrusted, so it can only lower an integer that is there."""
+    for path, layer in module.named_modules():
+        for name, value in manifest.attributes.get(path, {}).items():
+            if type(vars(layer).get(name)) is int and 0 < value < vars(layer)[name]:
+                vars(layer)[name] = value
 
 
 def restore_groups(module: nn.Module, manifest: Manifest) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from prunecli.checkpoint.live import mark_pruned, read_module
+from prunecli.checkpoint.live import mark_pruned, mark_structure, read_module
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Shape, Tensor
@@ -20,9 +20,16 @@ from prunecli.config.values import shapes_of
 from prunecli.errors import InputError
 from prunecli.globs import Named, matching_any
 from prunecli.models.adapters import describe_model, huggingface
-from prunecli.models.binding import bind, first_names, tensors_of
+from prunecli.models.binding import bind, first_names, resized, tensors_of
 from prunecli.models.copies import Bystander, find_bystanders, find_copies
-from prunecli.models.fit import check_constants, check_fit, restore_groups
+from prunecli.models.fit import (
+    check_constants,
+    check_fit,
+    check_heads,
+    restore_attributes,
+    restore_groups,
+    restore_removals,
+)
 from prunecli.models.info import own_matrices
 from prunecli.models.inputs import Inputs, as_inputs
 from prunecli.models.model import Model, saved_values, stand_in
@@ -76,6 +83,7 @@ def open_model(
     if isinstance(module, torch.jit.ScriptModule):
         raise InputError("A TorchScript module cannot be rebuilt. Name the Python class with --model.")
 
+    restore_removals(module, checkpoint)
     best, *others = bind(module, checkpoint, by_order=reference == "cfg")
     copies = [best, *find_copies(best, others)]
     rivals = [other for other in others if other not in copies and len(other.keys) >= len(best.keys)]
@@ -83,6 +91,10 @@ def open_model(
         absent = {key for keys in on_disk.values() for key in keys}
         let_layers_resize(module, best)
         lost_widths = check_fit(module, best, manifest, checkpoint.source)
+        check_heads(module, best, manifest, settings.slimmed, checkpoint.source)
+        if resized(tensors_of(module), best):
+            restore_attributes(module, manifest)
+        mark_structure(module, manifest)
         with blame(f"Loading {checkpoint.source} into the model"):
             assign(module, saved_values(module, best, holds_weights, absent))
         check_constants(module, set() if settings.slimmed else lost_widths, checkpoint.source)
@@ -119,7 +131,8 @@ def open_model(
         _related(find_bystanders(checkpoint, copies, rivals), settings.unrelated),
         further,
         classes=_recorded_classes(checkpoint),
-        was_slimmed=bool(manifest.slimmed) or settings.slimmed,
+        was_slimmed=bool(manifest.slimmed or manifest.removed) or settings.slimmed,
+        is_pickled=live is None and any(own.state_dict.modules for own in copies),
     )
 
 

@@ -13,8 +13,7 @@ from torch import nn
 from prunecli.checkpoint.live import to_torch
 from prunecli.checkpoint.tensor import Shape
 from prunecli.errors import InputError, some_of
-from prunecli.models.adapters import huggingface
-from prunecli.models.binding import Binding, tensors_of
+from prunecli.models.binding import Binding, pieces_of, tensors_of
 from prunecli.models.copies import Bystander, is_average, is_duplicate
 from prunecli.models.info import ModelInfo
 from prunecli.models.inputs import Inputs, as_inputs, random_inputs
@@ -40,6 +39,7 @@ class Model:
     samples: Inputs | None = None  # a few from the user's data
     classes: Sequence[str] = ()  # in output order, as the checkpoint records them
     was_slimmed: bool = False
+    is_pickled: bool = False  # the checkpoint holds the modules themselves, and so will the output
 
     @property
     def absent(self) -> set[str]:
@@ -125,9 +125,9 @@ def read_weight(module: nn.Module, binding: Binding, key: str, tensor: torch.Ten
         return to_torch(saved[binding.keys[key]]) if key in binding.keys else tensor.detach()
     kind = torch.int32 if tensor.numel() < 1 << 31 else torch.int64
     # Saving the elements' own indices shows where each piece belongs.
-    indices = huggingface.as_on_disk(module, {key: torch.arange(tensor.numel(), dtype=kind).view(tensor.shape)})
+    indices = pieces_of(module, binding, key, torch.arange(tensor.numel(), dtype=kind).view(tensor.shape))
     whole = torch.empty(tensor.numel(), dtype=getattr(torch, saved[binding.pieces[key][0]].dtype.name))
-    for piece, index in zip(binding.pieces[key], indices.values(), strict=True):
+    for piece, index in indices.items():
         whole[index] = to_torch(saved[piece]).to(whole.dtype)
     return whole.view(tensor.shape)
 

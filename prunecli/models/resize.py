@@ -10,6 +10,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.weight_norm import WeightNorm
 
 from prunecli.models.adapters.huggingface import is_hugging_face
+from prunecli.models.attention import fit_attention
 
 Attributes = Mapping[str, Mapping[str, Any]]
 
@@ -25,8 +26,14 @@ def assign(module: nn.Module, values: Mapping[torch.Tensor, torch.Tensor]) -> At
         if main is not None and main in reshaped:
             changes[path] = {name: v for name, v in _sizes(layer, main.shape).items() if vars(layer)[name] != v}
             vars(layer).update(changes[path])
+        elif isinstance(layer, nn.RNNBase | nn.RNNCellBase) and not reshaped.isdisjoint(layer.parameters()):
+            inputs, hidden = [weight.shape[1] for weight in layer.parameters() if weight.ndim == 2][:2]
+            changes[path] = {"input_size": inputs} | ({} if getattr(layer, "proj_size", 0) else {"hidden_size": hidden})
+            vars(layer).update(changes[path])
     if any(isinstance(tensor, nn.Parameter) for tensor in values):
         refresh(module)
+    if reshaped:
+        fit_attention(module)
     return changes
 
 
@@ -70,6 +77,7 @@ def assigned(module: nn.Module, values: Mapping[torch.Tensor, torch.Tensor]) -> 
             current.update(saved) if isinstance(current, dict) else current.extend(saved)
         if any(isinstance(tensor, nn.Parameter) for tensor in values):
             refresh(module)
+        fit_attention(module)
 
 
 def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
@@ -112,6 +120,8 @@ def _sizes(layer: nn.Module, shape: torch.Size) -> dict[str, Any]:
         sizes["embedding_dim"] = shape[1]
     elif len(shape) == 1:
         sizes = dict.fromkeys(("num_features", "num_channels", "num_parameters"), shape[0])
+        if "num_channels" in known and shape[0] < known.get("num_groups", 0):  # a GroupNorm has lost whole groups
+            sizes["num_groups"] = shape[0] * known["num_groups"] // known["num_channels"]
     if "normalized_shape" in known:
         sizes["normalized_shape"] = shape[0] if isinstance(known["normalized_shape"], int) else tuple(shape)
     return {name: size for name, size in sizes.items() if name in known}

@@ -7,8 +7,7 @@ import torch
 from prunecli.checkpoint.extra_state import is_extra
 from prunecli.checkpoint.live import from_torch, to_torch
 from prunecli.checkpoint.tensor import Tensor
-from prunecli.models.adapters import huggingface
-from prunecli.models.binding import Binding, tensors_of
+from prunecli.models.binding import Binding, pieces_of, tensors_of
 from prunecli.models.model import Model
 
 
@@ -21,7 +20,7 @@ def as_stored(
     saved = copy.state_dict.tensors
     values |= {name: weights[key] for key, name in copy.extra.items() if name in saved and key in weights}
     for key in copy.pieces.keys() & weights.keys():
-        values |= zip(copy.pieces[key], huggingface.as_on_disk(model.module, {key: weights[key]}).values(), strict=True)
+        values |= pieces_of(model.module, copy, key, weights[key])
     # FSDP holds a scalar as a vector of one.
     values = {key: value if saved[key].shape or is_extra(key) else value.reshape(()) for key, value in values.items()}
     return {key: as_type(value.detach(), saved[key]) for key, value in values.items()}

@@ -1,20 +1,12 @@
 """The `--permute` step of `sparsify`. It hands on a checkpoint that computes the same with its channels reordered."""
 
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-
-import torch
 
 from prunecli.calibrate.calibration import Context
 from prunecli.calibrate.forward.input_rms import input_rms
-from prunecli.checkpoint.destination import Destination, staging
-from prunecli.checkpoint.live import from_torch
 from prunecli.checkpoint.revision import revised
-from prunecli.checkpoint.storage import File, Storage
 from prunecli.checkpoint.table import Revision
-from prunecli.checkpoint.tensor import Tensor
 from prunecli.checkpoint.writer import Writer
 from prunecli.config.schema import SparsifySpec
 from prunecli.errors import InputError
@@ -31,7 +23,7 @@ from prunecli.pattern import NM, parse_nm
 from prunecli.permutation.reordering import find_reordering
 from prunecli.reporting import density
 from prunecli.results import Permutation
-from prunecli.slimming.apply import edited_tensors
+from prunecli.slimming.apply import edited_tensors, store_for
 from prunecli.slimming.edits import keeping
 from prunecli.slimming.summary import describe_groups, describe_proof
 from prunecli.sparsity import sweep
@@ -57,8 +49,7 @@ def permuted(job: Job[SparsifySpec], masking: Masking, model: Model, context: Co
     effort = "light" if context and settings.effort == "default" else settings.effort
     found = find_reordering(model, graph, patterns, rms, fixed, effort, settings.seed or 0, job.quiet)
 
-    store = _spooler(job.writes_to, job.resources) if model.on_disk else from_torch
-    new = edited_tensors(model, keeping(indices_for(graph, found.choice)), {}, store)
+    new = edited_tensors(model, keeping(indices_for(graph, found.choice)), {}, store_for(job, model))
     names = {name for name, tensor in checkpoint.named_tensors() if tensor in new}
     if new:
         checkpoint = revised(checkpoint, Revision(new, owned_tensors(model.copies), is_trained=True), {})
@@ -92,16 +83,3 @@ def _constraints(
             dims = () if held is None else (kind.axis, kind.output_axis)[: 1 + held.two_way]
             fixed |= {Axis(name, dim): f"{layer.weight.name} holds a pattern along them already" for dim in dims}
     return patterns, fixed
-
-
-def _spooler(destination: Destination | None, resources: ExitStack) -> Callable[[torch.Tensor], Tensor]:
-    """Keeps tensors in a nameless file, for a model that must not be held in memory."""
-    folder = resources.enter_context(staging(destination.path)) if destination else None
-    file = File(resources.enter_context(tempfile.TemporaryFile(buffering=0, dir=folder)))  # noqa: SIM115
-
-    def keep(value: torch.Tensor) -> Tensor:
-        tensor, start = from_torch(value), file.size
-        file.write(start, tensor.read())
-        return tensor._replace(storage=Storage(file, start, tensor.nbytes))
-
-    return keep

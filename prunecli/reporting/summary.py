@@ -32,13 +32,19 @@ def _model(model: ModelSummary | None, width: int) -> list[str]:
 def _ranking(report: Report, width: int, verbose: bool) -> list[str]:
     if report.channels is None:
         return []
-    channels, cfg = report.channels, json.dumps(report.cfg)
+    counts = {"Channels": report.channels, "Heads": report.heads, "Experts": report.experts}
+    cfg, removed = json.dumps(report.cfg), some_of(report.removed, len(report.removed) if verbose else 6)
     threshold = "" if report.threshold is None else f", threshold {report.threshold:.4g}"
     label = "cfg" if report.takes_cfg else "Widths"
     cfg_lines = wrap(f"{label:<12}{cfg}", width, " " * 12)
     return [
         f"{'Importance':<12}{report.importance}{threshold}",
-        f"{'Channels':<12}{channels.prunable:,} -> {channels.kept:,} ({channels.kept / channels.prunable:.1%})",
+        *(
+            f"{name:<12}{own.prunable:,} -> {own.kept:,} ({own.kept / own.prunable:.1%})"
+            for name, own in counts.items()
+            if own and own.prunable
+        ),
+        *(wrap(f"{'Removed':<12}{removed}", width, " " * 12) if report.removed else ()),
         *(cfg_lines if verbose or len(cfg_lines) <= 5 else [f"{label:<12}-v or --json shows the list"]),
     ]
 

@@ -12,9 +12,9 @@ from math import floor, gcd
 import numpy as np
 
 from prunecli.errors import InputError
-from prunecli.graph.groups import Graph, Group
+from prunecli.graph.groups import Group
 from prunecli.graph.reindex import Choice
-from prunecli.slimming.cost import Counts, cost_function, widths_of
+from prunecli.slimming.cost import Cost, Counts
 from prunecli.slimming.importance import Scores
 
 
@@ -26,17 +26,19 @@ class Unreachable(InputError):
 class Target:
     measure: str  # keep, macs or params
     share: float
+    counts: Mapping[Group, Sequence[int]]  # that each group may keep
     per_layer: bool = False
-    round_to: int | None = None
+    is_exact: bool = False  # no weaker channel may slip in because it is cheaper
     own_shares: Mapping[Group, float] = field(default_factory=dict)
-    equal: Sequence[Sequence[Group]] = ()  # sets of groups that must keep the same count
+    equal: Sequence[Sequence[Group]] = ()  # sets of groups that must keep the same share
 
 
 @dataclass(frozen=True)
 class _Unit:
-    """Groups that keep one count, which must be one of `counts`."""
+    """Groups that keep one count, which must be one of `counts`, each times its `scales`."""
 
     members: list[int]
+    scales: Counts  # 1, unless a hidden size goes with its heads
     counts: list[int]
     scores: Scores  # descending
 
@@ -53,40 +55,48 @@ def choice_of(scores: Mapping[Group, Scores], counts: Mapping[Group, int]) -> Ch
     }
 
 
-def allocate(graph: Graph, scores: Mapping[Group, Scores], target: Target) -> dict[Group, int]:
+def allocate(cost: Cost, scores: Mapping[Group, Scores], target: Target) -> Counts:
+    """In the order of `scores`, as `cost` must be."""
     groups = list(scores)
     counts = np.zeros(len(groups), np.int64)
     free = []
-    for unit in _units(groups, scores, target):
+    for unit in _units(groups, scores, cost, target):
         share = target.own_shares.get(groups[unit.members[0]])
         if share is None and target.measure == "keep" and (target.per_layer or target.share == 1):
             share = target.share
-        counts[unit.members] = unit.counts[0] if share is None else unit.nearest(share)
+        counts[unit.members] = unit.scales * (unit.counts[0] if share is None else unit.nearest(share))
         free += [unit] * (share is None)
-    if free:
-        steps = _steps(free, target.per_layer)
-        counts = (_to_count if target.measure == "keep" else _to_budget)(graph, groups, counts, steps, target)
-    return dict(zip(groups, counts.tolist(), strict=True))
+    if not free and (groups or target.measure == "keep"):
+        return counts
+    steps = _steps(free, target.per_layer)
+    return (
+        _to_count(groups, counts, steps, target)
+        if target.measure == "keep"
+        else _to_budget(cost, counts, steps, target)
+    )
 
 
-def _units(groups: Sequence[Group], scores: Mapping[Group, Scores], target: Target) -> list[_Unit]:
-    set_of = {group: id(equal) for equal in target.equal for group in equal if group not in target.own_shares}
-    members: dict[int, list[int]] = {}
-    for index, group in enumerate(groups):
-        members.setdefault(set_of.get(group, id(group)), []).append(index)
-    return [
-        _Unit(own, _allowed(groups[own[0]], target.round_to), np.mean([-np.sort(-scores[groups[i]]) for i in own], 0))
-        for own in members.values()
-    ]
-
-
-def _allowed(group: Group, round_to: int | None) -> list[int]:
-    """Odd widths can run slower than the dense layer, and 2:4 needs multiples of 16."""
-    full = len(group.channels)
-    width = full * group.multiplicity
-    multiple = round_to or (16 if width >= 128 else 8 if width >= 32 else 1)
-    step = multiple // gcd(multiple, group.multiplicity)
-    return [*range(step, full, step), full]
+def _units(groups: Sequence[Group], scores: Mapping[Group, Scores], cost: Cost, target: Target) -> list[_Unit]:
+    index_of = {group: index for index, group in enumerate(groups)}
+    sets = {index: {index} for index in index_of.values()}
+    for equal in target.equal:
+        joined = set[int]().union(*(sets[index_of[g]] for g in equal if g in index_of and g not in target.own_shares))
+        sets |= dict.fromkeys(joined, joined)
+    # A member counts by what it saves, which is nothing if its block is gone.
+    weights = cost.savings() * cost.full + 1e-9 if target.equal else np.ones(len(groups))
+    units = []
+    for members in (sorted(own) for first, own in sets.items() if first == min(own)):
+        own = [groups[index] for index in members]
+        size = gcd(*(len(group.channels) for group in own))
+        scales = cost.full[members] // size
+        allowed = [
+            {n // scale for n in target.counts[g] if n % scale == 0}
+            for g, scale in zip(own, scales.tolist(), strict=True)
+        ]
+        ranked = [-np.sort(-scores[group]).reshape(size, -1).mean(1) for group in own]
+        mean = np.average(ranked, 0, weights[members]) if len(own) > 1 else ranked[0]
+        units.append(_Unit(members, scales, sorted(set.intersection(*allowed)), mean))
+    return units
 
 
 _Step = tuple[_Unit, int]  # grow this unit to this count
@@ -106,11 +116,11 @@ def _steps(units: Sequence[_Unit], per_layer: bool) -> list[_Step]:
 def _after(counts: Counts, steps: Sequence[_Step]) -> Counts:
     result = counts.copy()
     for unit, count in {id(step[0]): step for step in steps}.values():
-        result[unit.members] = count
+        result[unit.members] = count * unit.scales
     return result
 
 
-def _to_count(graph: Graph, groups: Sequence[Group], counts: Counts, steps: list[_Step], target: Target) -> Counts:
+def _to_count(groups: Sequence[Group], counts: Counts, steps: list[_Step], target: Target) -> Counts:
     free = [index for index, group in enumerate(groups) if group not in target.own_shares]
     total = sum(len(groups[index].channels) for index in free)
     wanted = floor(target.share * total + 0.5)
@@ -129,16 +139,13 @@ def _to_count(graph: Graph, groups: Sequence[Group], counts: Counts, steps: list
     return min([counts, *larger], key=lambda candidate: abs(kept(candidate) - wanted))
 
 
-def _to_budget(graph: Graph, groups: Sequence[Group], counts: Counts, steps: list[_Step], target: Target) -> Counts:
-    cost = cost_function(graph, groups, target.measure)
-    dense = cost(widths_of(groups))
-    if cost(counts) > target.share * dense:
+def _to_budget(cost: Cost, counts: Counts, steps: list[_Step], target: Target) -> Counts:
+    if cost(counts) > target.share * cost.dense:
         raise Unreachable(
             f"--{target.measure} {target.share:g} cannot be reached: with every prunable layer at its narrowest, "
-            f"{cost(counts) / dense:.3f} is left."
+            f"{cost(counts) / cost.dense:.3f} is left."
         )
-    # Unrounded, the ranking is exact: no weaker channel may slip in because it is cheaper.
-    return _grow(counts, steps, cost, target.share * dense, fill=target.round_to != 1 and not target.per_layer)
+    return _grow(counts, steps, cost, target.share * cost.dense, fill=not (target.is_exact or target.per_layer))
 
 
 def _grow(counts: Counts, steps: list[_Step], cost: Callable[[Counts], float], budget: float, fill: bool) -> Counts:
@@ -159,6 +166,6 @@ def _grow(counts: Counts, steps: list[_Step], cost: Callable[[Counts], float], b
 def _next_steps(counts: Counts, steps: Sequence[_Step]) -> dict[int, _Step]:
     following: dict[int, _Step] = {}
     for unit, count in steps:
-        if count > counts[unit.members[0]]:
+        if count * unit.scales[0] > counts[unit.members[0]]:
             following.setdefault(id(unit), (unit, count))
     return following

@@ -1,30 +1,44 @@
 """Applying edits to every copy of the weights in a checkpoint, to its config, and to the user's own module."""
 
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from prunecli.checkpoint.live import from_torch, to_torch
+from prunecli.checkpoint.destination import staging
+from prunecli.checkpoint.live import from_torch, mark_structure, to_torch
+from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.revision import revised
+from prunecli.checkpoint.storage import File, Storage
 from prunecli.checkpoint.table import Checkpoint, Revision
 from prunecli.checkpoint.tensor import Shape, Tensor
-from prunecli.graph.reindex import Indices, reindex
-from prunecli.models.binding import Binding, first_names, module_paths, tensors_of
+from prunecli.config.schema import Section
+from prunecli.graph.reindex import Indices, reindex, shape_after
+from prunecli.job import Job
+from prunecli.models.adapters.huggingface_config import with_changes
+from prunecli.models.binding import Binding, first_names, module_paths, pieces_of, tensors_of
 from prunecli.models.copies import owned_tensors
-from prunecli.models.model import Model, saved_values
+from prunecli.models.model import Model, read_weight, saved_values, stand_in
 from prunecli.models.resize import assign, assigned
-from prunecli.slimming.edits import Edit, Keep, SetAttribute, SetCfg, SetConfig, Shift
+from prunecli.models.streaming import streaming
+from prunecli.models.structure import Structure, restructure, restructured
+from prunecli.slimming.edits import Edit, Keep, Remove, SetAttribute, SetCfg, SetConfig, Shift
+from prunecli.slimming.moves import moved_tensors
 
 
 @dataclass(frozen=True)
 class Edited:
     checkpoint: Checkpoint
     shapes: Mapping[str, Shape]  # of the tensors that shrank, by their names in the checkpoint
+    moves: Mapping[str, str | None]  # by the same names, where those of later blocks went; None for a removed one
     groups: Mapping[str, int]  # of the convolutions whose groups changed
+    structure: Structure
     cfg: tuple[int | str, ...]  # the checkpoint's own, if it has one
-    values: Mapping[torch.Tensor, torch.Tensor]  # the module's new tensors
-    change_module: Callable[[], None]  # until this is called, the module is as it was
+    trial: Callable[[], AbstractContextManager[None]]  # in which the module is the slimmed model
+    change_module: Callable[[Manifest], None]  # until this is called, the module is as it was
 
 
 def apply_edits(
@@ -33,32 +47,32 @@ def apply_edits(
     edits: Sequence[Edit],
     sliced: Mapping[str, torch.Tensor],
     repaired: Mapping[Tensor, Tensor],
+    store: Callable[[torch.Tensor], Tensor],
 ) -> Edited:
     """`sliced` holds the module's tensors after the Keep edits, and `repaired` the saved ones, calibrated."""
-    module, tensors, first = model.module, first_names(model.module), model.copies[0]
+    module, tensors, first, structure = model.module, first_names(model.module), model.copies[0], _structure(edits)
     indices, shifts = _indices(edits), _shifts(edits, first)
     ready = dict(sliced) | {name: _edited(tensors[name], name, indices, shifts) for name in shifts}
-    replacements = edited_tensors(model, edits, ready) | dict(repaired)
+    replacements = edited_tensors(model, edits, ready, store, repaired)
+    changes = {key: replacements[tensor] for key, tensor in first.state_dict.tensors.items() if tensor in replacements}
     values = {tensors[name]: value for name, value in ready.items()}
-    if repaired:
-        changes = {
-            key: replacements[tensor] for key, tensor in first.state_dict.tensors.items() if tensor in replacements
-        }
-        values |= saved_values(module, first.with_tensors(changes))
-
+    for name in model.absent.intersection(indices):
+        values[tensors[name]] = stand_in(shape_after(tensors[name].shape, indices[name]), tensors[name])
     with assigned(module, values) as resized:
         attributes = {path: dict(own) for path, own in resized.items()}
-    for path, name, value in (edit for edit in edits if isinstance(edit, SetAttribute)):
-        attributes.setdefault(path, {})[name] = value
-    config = {edit.key: edit.value for edit in edits if isinstance(edit, SetConfig)}
-    cfg = next((edit.cfg for edit in edits if isinstance(edit, SetCfg)), ())
+        values |= saved_values(module, first.with_tensors(changes), absent=model.absent) if repaired else {}
+    for path, own in structure.attributes.items():
+        attributes.setdefault(path, {}).update(own)
 
-    def change_module() -> None:
+    @contextmanager
+    def trial() -> Iterator[None]:
+        with assigned(module, values), streaming(model, changes), restructured(module, structure):
+            yield
+
+    def change_module(manifest: Manifest) -> None:
         assign(module, {tensor: _laid_out_like(tensor, value) for tensor, value in values.items()})
-        for path, own in attributes.items():
-            vars(module.get_submodule(path)).update(own)
-        for key, value in config.items():
-            setattr(module.config, key, value)
+        restructure(module, structure)
+        mark_structure(module, manifest)
 
     pickled = [
         (copy.state_dict.modules[saved_path].source, attributes[path])
@@ -72,9 +86,29 @@ def apply_edits(
         for key, tensor in state_dict.tensors.items()
         if tensor in replacements and replacements[tensor].shape != tensor.shape
     }
-    result = revised(checkpoint, Revision(replacements, owned_tensors(model.copies), pickled, cfg), config)
+    cfg = next((edit.cfg for edit in edits if isinstance(edit, SetCfg)), ())
+    moved = moved_tensors(model, structure, indices, replacements)
+    revision = Revision(
+        moved.tensors, owned_tensors(model.copies), pickled, cfg, bool(moved.dropped), dropped=moved.dropped
+    )
+    config = with_changes(module.config, model.config, structure.config) if structure.config else {}
     groups = {path: changed["groups"] for path, changed in attributes.items() if "groups" in changed}
-    return Edited(result, shapes, groups, cfg, values, change_module)
+    return Edited(
+        revised(checkpoint, revision, config), shapes, moved.names, groups, structure, cfg, trial, change_module
+    )
+
+
+def _structure(edits: Sequence[Edit]) -> Structure:
+    attributes: dict[str, dict[str, Any]] = {}
+    for path, name, value in (edit for edit in edits if isinstance(edit, SetAttribute)):
+        attributes.setdefault(path, {})[name] = value
+    removals = [edit for edit in edits if isinstance(edit, Remove)]
+    return Structure(
+        attributes,
+        {edit.key: edit.value for edit in edits if isinstance(edit, SetConfig)},
+        {edit.path: edit.removal for edit in removals},
+        frozenset(edit.path for edit in removals if edit.closes_up),
+    )
 
 
 def _indices(edits: Sequence[Edit]) -> Indices:
@@ -103,13 +137,18 @@ def edited_tensors(
     model: Model,
     edits: Sequence[Edit],
     ready: Mapping[str, torch.Tensor],
-    store: Callable[[torch.Tensor], Tensor] = from_torch,
+    store: Callable[[torch.Tensor], Tensor],
+    settled: Mapping[Tensor, Tensor] | None = None,
 ) -> dict[Tensor, Tensor]:
     """The checkpoint's tensors, old to new. `ready` has the module's, which serve where they are in the file's form."""
-    tensors, indices, new = tensors_of(model.module), _indices(edits), dict[Tensor, Tensor]()
+    tensors, indices, new = tensors_of(model.module), _indices(edits), dict(settled or {})
     names = {tensor: key for key, tensor in reversed(tensors.items())}  # an edit names a tied tensor once
     for copy in model.copies:
         shifts, saved = _shifts(edits, copy), copy.state_dict.tensors
+        for key in copy.pieces.keys() & indices.keys():
+            if saved[copy.pieces[key][0]] not in new:
+                stack = reindex(read_weight(model.module, copy, key, tensors[key]), indices[key])
+                new |= {saved[name]: store(piece) for name, piece in pieces_of(model.module, copy, key, stack).items()}
         for key, tensor in tensors.items():
             if key not in copy.keys or not ((name := names[tensor]) in indices or name in shifts):
                 continue
@@ -126,3 +165,18 @@ def edited_tensors(
                 if follower not in new:
                     new[follower] = store(_edited(to_torch(follower), name, indices, {}))
     return new
+
+
+def store_for(job: Job[Section], model: Model) -> Callable[[torch.Tensor], Tensor]:
+    """Where new tensors wait to be written: in a nameless file, if the model must not be held in memory."""
+    if not model.on_disk:
+        return from_torch
+    folder = job.resources.enter_context(staging(job.writes_to.path)) if job.writes_to else None
+    file = File(job.resources.enter_context(tempfile.TemporaryFile(buffering=0, dir=folder)))  # noqa: SIM115
+
+    def keep(value: torch.Tensor) -> Tensor:
+        tensor, start = from_torch(value), file.size
+        file.write(start, tensor.read())
+        return tensor._replace(storage=Storage(file, start, tensor.nbytes))
+
+    return keep

@@ -1,14 +1,51 @@
-"""Parameters and MACs as a function of how many channels each group keeps."""
+"""Parameters and MACs as a function of how many channels each group keeps.
 
-from collections.abc import Callable, Mapping, Sequence
+Both are sums of terms, one for each weight or attention product: its element count, times a rate that no cut changes.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
 from prunecli.graph.groups import Graph, Group
+from prunecli.models.structure import is_inside
 
 Counts = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Cost:
+    names: Sequence[str]  # of each term's weight, or its product's module
+    rates: NDArray[np.float64]
+    shapes: NDArray[np.float64]  # [terms, axes]
+    entries: Counts  # [3, n]: a cell of `shapes`, a group that has channels there, and how many indices each takes
+    full: Counts
+    fixed: float
+    dense: float
+
+    def __call__(self, counts: Counts) -> float:
+        return float(self.fixed + self.terms(counts).sum())
+
+    def terms(self, counts: Counts) -> NDArray[np.float64]:
+        cells, owners, multiplicities = self.entries
+        lost = np.bincount(cells, (self.full - counts)[owners] * multiplicities, self.shapes.size)
+        terms: NDArray[np.float64] = (self.shapes - lost.reshape(self.shapes.shape)).prod(1) * self.rates
+        return terms
+
+    def within(self, paths: Collection[str]) -> NDArray[np.bool_]:
+        return np.array([is_inside(name, paths) for name in self.names], bool)
+
+    def without(self, paths: Collection[str]) -> "Cost":
+        """Once these modules are gone."""
+        return replace(self, rates=self.rates * ~self.within(paths)) if paths else self
+
+    def savings(self) -> NDArray[np.float64]:
+        """What one channel of each group takes off."""
+        whole = self(self.full)
+        return np.array([whole - self(self.full - one) for one in np.eye(len(self.full), dtype=np.int64)])
 
 
 def widths_of(groups: Sequence[Group]) -> Counts:
@@ -17,41 +54,36 @@ def widths_of(groups: Sequence[Group]) -> Counts:
 
 def removable(graph: Graph, groups: Sequence[Group], measure: str) -> float:
     """What would go if these groups went entirely."""
-    cost, full = cost_function(graph, groups, measure), widths_of(groups)
-    return cost(full) - cost(0 * full)
+    cost = cost_function(graph, groups, measure)
+    return cost.dense - cost(0 * cost.full)
 
 
-def cost_function(graph: Graph, groups: Sequence[Group], measure: str) -> Callable[[Counts], float]:
-    """Both are sums over the weights of their element counts, each times a number that slimming leaves alone."""
-    trace = graph.trace
-    rates: dict[str, float] = {}
-    if measure == "params":
-        rates = {name: 1.0 for name, tensor in trace.tensors.items() if isinstance(tensor, nn.Parameter)}
-    for call in trace.calls if measure == "macs" else ():
+def cost_function(graph: Graph, groups: Sequence[Group], measure: str) -> Cost:
+    trace, is_macs = graph.trace, measure == "macs"
+    tensors = trace.tensors
+    rates = {name: 1.0 for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter) and not is_macs}
+    for call in trace.calls if is_macs else ():
         if call.tensor:
-            rates[call.tensor] = rates.get(call.tensor, 0) + call.macs / trace.tensors[call.tensor].numel()
-    return _weighted_size(graph, groups, rates, trace.macs if measure == "macs" else None)
-
-
-def _weighted_size(
-    graph: Graph, groups: Sequence[Group], rates: Mapping[str, float], total: int | None
-) -> Callable[[Counts], float]:
-    tensors = graph.trace.tensors
-    row_of = {name: row for row, name in enumerate(rates)}
-    rank = max((tensors[name].ndim for name in rates), default=1)
-    shapes = np.array([[*tensors[n].shape, *[1] * (rank - tensors[n].ndim)] for n in rates], float).reshape(-1, rank)
+            rates[call.tensor] = rates.get(call.tensor, 0) + call.macs / tensors[call.tensor].numel()
+    products = trace.products if is_macs else ()
+    sizes = [tensors[name].shape for name in rates] + [(1 if p.heads is None else len(p.heads),) for p in products]
+    rank, row_of = max(map(len, sizes), default=1), {name: row for row, name in enumerate(rates)}
+    shapes = np.array([[*size, *[1] * (rank - len(size))] for size in sizes], float).reshape(-1, rank)
     entries = [
         (row_of[axis.tensor] * rank + axis.dim, index, multiplicity)
         for index, group in enumerate(groups)
         for axis, multiplicity in group.axes.items()
-        if axis.tensor in rates
+        # A token takes as many experts as before, however few there are.
+        if axis.tensor in rates and not (is_macs and group.kind == "experts" and axis.tensor in trace.recorder.stacks)
     ]
-    cells, owners, multiplicities = np.array(entries, np.int64).reshape(-1, 3).T
-    full, weights = widths_of(groups), np.array(list(rates.values()))
-    fixed = 0.0 if total is None else total - (shapes.prod(1) * weights).sum()
-
-    def cost(counts: Counts) -> float:
-        removed = np.bincount(cells, (full - counts)[owners] * multiplicities, shapes.size).reshape(shapes.shape)
-        return float(fixed + ((shapes - removed).prod(1) * weights).sum())
-
-    return cost
+    leaders = {int(group.channels[0]): index for index, group in enumerate(groups)}
+    for row, product in enumerate(products, len(rates)):
+        channels = [] if product.heads is None else graph.channel_of[product.heads].tolist()
+        entries += [(row * rank, leaders[channel], 1) for channel in channels if channel in leaders]
+    weights = np.array(
+        [*rates.values(), *(p.macs / size[0] for p, size in zip(products, sizes[len(rates) :], strict=True))]
+    )
+    total = float((shapes.prod(1) * weights).sum())
+    dense, names = trace.macs if is_macs else total, [*rates, *(product.module for product in products)]
+    table = np.array(entries, np.int64).reshape(-1, 3).T
+    return Cost(names, weights, shapes, table, widths_of(groups), dense - total, dense)

@@ -8,14 +8,14 @@ import torch
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.errors import some_of
 from prunecli.graph.groups import Graph
-from prunecli.graph.labels import Axis
-from prunecli.graph.reindex import Indices
+from prunecli.graph.reindex import Indices, shape_after
 from prunecli.graph.trace import trace
-from prunecli.models.adapters import huggingface
+from prunecli.models.adapters.huggingface_config import rebuilt, shapes_in
 from prunecli.models.binding import Binding
 from prunecli.models.model import Model, saved_values
 from prunecli.models.resize import assigned
-from prunecli.slimming.cfg import updated_cfg, width
+from prunecli.models.structure import Removal, Structure, is_inside, renumbered
+from prunecli.slimming.cfg import updated_cfg
 from prunecli.slimming.cut import Cut
 from prunecli.slimming.fold import fold_constants
 
@@ -45,10 +45,18 @@ class SetAttribute(NamedTuple):
 
 
 class SetConfig(NamedTuple):
-    """In a Hugging Face config."""
+    """In a Hugging Face config. The key of a nested one is dotted."""
 
     key: str
     value: Any
+
+
+class Remove(NamedTuple):
+    """A block or a branch, with its tensors. With `closes_up`, the later blocks of its list take its place."""
+
+    path: str
+    removal: Removal
+    closes_up: bool
 
 
 class SetCfg(NamedTuple):
@@ -57,7 +65,7 @@ class SetCfg(NamedTuple):
     cfg: tuple[int | str, ...]
 
 
-Edit = Keep | Shift | SetAttribute | SetConfig | SetCfg
+Edit = Keep | Shift | SetAttribute | SetConfig | Remove | SetCfg
 
 
 def keeping(indices: Indices) -> list[Edit]:
@@ -69,17 +77,17 @@ def edits_for(
 ) -> tuple[list[Edit], list[str]]:
     """With notes on what cannot follow the cut."""
     shifts, unfolded = fold_constants(graph, graph.trace, cut.choice)
-    edits, notes = [*keeping(cut.indices), *_config_edits(model, graph, cut)], []
+    edits, notes = [*keeping(cut.indices), *_structure_edits(cut.structure)], []
     for copy in model.copies:
         own = shifts
         if copy is not model.copies[0] and not copy.problems and graph.trace.recorder.is_shape_only:
             with assigned(model.module, saved_values(model.module, copy)):  # its constants are its own
-                own, _ = fold_constants(graph, trace(model), cut.choice)
+                own, _ = fold_constants(graph, trace(model, hints=graph.trace.recorder.hints), cut.choice)
         edits += [Shift(copy, name, values) for name, values in own.items()]
     present: Any = vars(model.module).get("cfg")
     if type(present) in (list, tuple) and all(type(entry) in (int, str) for entry in present):
         edits.append(SetAttribute("", "cfg", type(present)(updated_cfg(graph, present, cut.indices) or present)))
-    if checkpoint.folder and cut.choice and not any(isinstance(edit, SetConfig) for edit in edits):
+    if checkpoint.folder and cut and not _is_described(model, graph, cut):
         notes.append("config.json cannot describe the new widths, so load the output with `prunecli.load`.")
     if checkpoint.cfg and (cfg := updated_cfg(graph, checkpoint.cfg, cut.indices)):
         edits.append(SetCfg(tuple(cfg)))
@@ -95,13 +103,21 @@ def edits_for(
     return edits, notes
 
 
-def _config_edits(model: Model, graph: Graph, cut: Cut) -> Iterator[SetConfig]:
-    """Those after which the config describes the slimmed model; none if it cannot."""
-    widths = {keys: cut.choice.get(groups[0]) for keys, groups in cut.ranking.by_setting.items()}
-    changes = {key: len(kept) for keys, kept in widths.items() if kept is not None for key in keys}
-    shapes = {
-        name: tuple(width(graph, Axis(name, index), cut.indices) for index in range(tensor.ndim))
+def _structure_edits(structure: Structure) -> Iterator[Edit]:
+    yield from (SetAttribute(path, *item) for path, own in structure.attributes.items() for item in own.items())
+    yield from (SetConfig(*item) for item in structure.config.items())
+    yield from (Remove(path, removal, path in structure.deleted) for path, removal in structure.removed.items())
+
+
+def _is_described(model: Model, graph: Graph, cut: Cut) -> bool:
+    """Whether the changed config alone gives the slimmed model's shapes."""
+    structure = cut.structure
+    built = (
+        structure.config and structure.deleted >= structure.removed.keys() and rebuilt(model.module, structure.config)
+    )
+    shapes = shapes_in(built) if isinstance(built, torch.nn.Module) else {}
+    return all(
+        shapes.get(renumbered(name, structure.deleted)) == shape_after(tensor.shape, cut.indices.get(name, {}))
         for name, tensor in graph.trace.tensors.items()
-    }
-    if changes and huggingface.rebuilds(model.module, changes, shapes):
-        yield from (SetConfig(*change) for change in changes.items())
+        if not is_inside(name, structure.deleted)
+    )

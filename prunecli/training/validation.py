@@ -47,18 +47,16 @@ class Comparison:
         """The scores with these new values."""
         from prunecli.models.resize import assigned
 
-        return self._scores(assigned(self.model.module, values))
+        return self.under(assigned(self.model.module, values))
 
     def after_writing(self, targets: Mapping[str, Tensor]) -> Scores:
         """The same, for new tensors by their names in the checkpoint."""
         from prunecli.models.streaming import holding
 
         saved = self.model.copies[0].state_dict
-        return self._scores(
-            holding(self.model, {k: targets.get(saved.prefix + k, t) for k, t in saved.tensors.items()})
-        )
+        return self.under(holding(self.model, {k: targets.get(saved.prefix + k, t) for k, t in saved.tensors.items()}))
 
-    def _scores(self, change: AbstractContextManager[Any]) -> Scores:
+    def under(self, change: AbstractContextManager[Any]) -> Scores:
         """A failure now must not cost the finished work, nor pass for a score."""
         try:
             with change:

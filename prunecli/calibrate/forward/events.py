@@ -1,6 +1,5 @@
 """Seeing a forward pass as events: a block is entered, a weight or a BatchNorm is used, a block is left."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,14 +10,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from prunecli.calibrate.forward import fused
 from prunecli.calibrate.forward.im2col import Convolution, convolution_of
 from prunecli.graph.rules import SELECTING
 from prunecli.graph.shape_only import PRODUCTS
 from prunecli.models.binding import first_names
 from prunecli.models.info import ModelInfo
 from prunecli.models.inputs import Inputs, tensors_in
-
-_ATTENTION = inspect.signature(F.multi_head_attention_forward)
 
 
 class Entry(NamedTuple):
@@ -73,21 +71,28 @@ class Watcher(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is _announce:
             return self._normalising(*args) if len(args) > 1 else self.listener(self._crossing(*args))
-        if func is F.multi_head_attention_forward:
-            return self._attention(_ATTENTION.bind(*args, **kwargs).arguments)
+        if steps := fused.STEPS.get(name):
+            return steps(self, func, args, kwargs)
         used = None
         if name in PRODUCTS or name == "__matmul__":
             used = self._product(name, args, kwargs)
         elif name.startswith("conv") and name.endswith("d"):
             x, weight, bias, convolution = convolution_of(name, args, kwargs)
-            used = self._use(weight, bias, x, convolution) if x.ndim == weight.ndim else None
+            used = self.use(weight, bias, x, convolution) if x.ndim == weight.ndim else None
         elif func is F.batch_norm and not kwargs["training"]:
             self._normalising(args[0], args[1], args[2], kwargs["eps"])
         self.is_routed |= name in SELECTING and bool(args) and args[0].is_floating_point()
-        result = func(*args, **kwargs)
-        if used or isinstance(result, torch.Tensor):
-            self.latest = (id(result), used) if used else None
+        return self.put_out(used, func(*args, **kwargs))
+
+    def put_out(self, use: Use | None, result: Any) -> Any:
+        result = self.tracked(use, result) if use else result
+        if use or isinstance(result, torch.Tensor):
+            self.latest = (id(result), use.name) if use else None
         return result
+
+    def tracked(self, use: Use, output: torch.Tensor) -> torch.Tensor:
+        """A subclass may watch a layer's output, or anything that is added to it."""
+        return output
 
     def _normalising(self, x: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor, eps: float) -> None:
         if name := self.names.get(id(mean)):
@@ -105,44 +110,32 @@ class Watcher(TorchFunctionMode):
         self.is_routed = was_routed if shape == entering_shape else self.is_routed
         return event
 
-    def _product(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    def _product(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Use | None:
         if name == "linear":
             given = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
-            return self._use(given["weight"], given.get("bias"), given["input"])
+            return self.use(given["weight"], given.get("bias"), given["input"])
         if kwargs or not all(map(torch.is_tensor, args)) or args[-1].ndim != 2:
             return None
-        return self._use(args[-1].T, args[0] if name == "addmm" else None, args[-2])
+        return self.use(args[-1].T, args[0] if name == "addmm" else None, args[-2])
 
-    def _use(
-        self, weight: torch.Tensor, bias: torch.Tensor | None, x: torch.Tensor, convolution: Convolution | None = None
-    ) -> str | None:
+    def use(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        x: torch.Tensor,
+        convolution: Convolution | None = None,
+        is_routed: bool = False,
+    ) -> Use | None:
         owner = self._owner(weight)
         if not isinstance(owner, nn.Parameter) or weight.ndim < 2 or not x.numel() or self._owner(x) is not None:
             return None
         name, start = self.names[id(owner)], (weight.storage_offset() - owner.storage_offset()) / owner.numel()
         bias = bias if bias is not None and bias.ndim == 1 and self._owner(bias) is not None else None
-        self.listener(Use(name, float(start), weight, bias, x, convolution, self.is_routed))
-        return name
+        self.listener(use := Use(name, float(start), weight, bias, x, convolution, self.is_routed or is_routed))
+        return use
 
     def _owner(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return next((t for t in (tensor, tensor._base) if id(t) in self.names), None)
-
-    def _attention(self, given: dict[str, Any]) -> Any:
-        """Its projections run inside one call. With an identity for the last, that call yields its input."""
-        sources, fused, bias = (
-            [given[key] for key in ("query", "key", "value")],
-            given["in_proj_weight"],
-            given["in_proj_bias"],
-        )
-        weights = [given[f"{part}_proj_weight"] for part in "qkv"] if fused is None else fused.chunk(3)
-        for x, weight, own_bias in zip(sources, weights, [None] * 3 if bias is None else bias.chunk(3), strict=True):
-            self._use(weight, own_bias, x)
-        weight, bias = given["out_proj_weight"], given["out_proj_bias"]
-        identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-        given.update(out_proj_weight=identity, out_proj_bias=None)
-        mixed, attention = F.multi_head_attention_forward(**given)
-        self._use(weight, bias, mixed)
-        return F.linear(mixed, weight, bias), attention
 
 
 def _announce(*news: Any) -> Any:

@@ -14,7 +14,17 @@ from torch import nn
 
 from prunecli.calibrate.forward.activations import Activations
 from prunecli.calibrate.forward.coroutine import Coroutine, Place
-from prunecli.calibrate.forward.events import Entry, Exit, Listener, Normalising, Use, Watcher, announcing, input_axis
+from prunecli.calibrate.forward.events import (
+    Entry,
+    Event,
+    Exit,
+    Listener,
+    Normalising,
+    Use,
+    Watcher,
+    announcing,
+    input_axis,
+)
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
 from prunecli.calibrate.forward.profile import Profile
 from prunecli.calibrate.gradient.losses import floats_in
@@ -55,6 +65,8 @@ class Lockstep:
         runner, modules = self.pair.runner, [self.pair.dense, *[self.pair.pruned] * (not self.is_dense_only)]
 
         def forward(module: nn.Module, inputs: Inputs, listener: Listener) -> Any:
+            if module is self.pair.pruned:
+                listener = partial(self._in_dense_order, listener)
             with blame(f"Running the model on {self.samples.name}"), Watcher(module, listener):
                 return runner(module, inputs)
 
@@ -68,6 +80,14 @@ class Lockstep:
                 own.advance()
                 while at and own.place not in (None, at):
                     own.advance()
+
+    def _in_dense_order(self, listener: Listener, event: Event) -> Any:
+        """An expert is known by its place in the dense stack."""
+        kept = self.pair.plan.indices.get(event.name, {}).get(0)
+        if isinstance(event, Use) and kept is not None and event.weight.ndim < self.pair.dense_tensors[event.name].ndim:
+            dense = self.pair.dense_tensors[event.name]
+            event = event._replace(start=int(kept[round(event.start * len(kept))]) / len(dense))
+        return listener(event)
 
     def stops(self) -> Iterator[tuple[Place, list[Coroutine]]]:
         """The next place and the passes that stand at it, which the caller advances. `running` may change meanwhile.

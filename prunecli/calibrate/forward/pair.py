@@ -11,11 +11,13 @@ from prunecli.calibrate.forward.runner import Runner
 from prunecli.calibrate.plan import Plan, Values
 from prunecli.calibrate.resume import ResumeLog
 from prunecli.checkpoint.tensor import Tensor
+from prunecli.graph.reindex import Indices, shape_after
 from prunecli.models.binding import first_names
 from prunecli.models.loader import copy_of
 from prunecli.models.model import Model, read_weight, stand_in
 from prunecli.models.resize import assign
 from prunecli.models.saving import as_stored, as_type
+from prunecli.models.structure import Structure, restructure, silenced
 
 
 def skeleton(model: Model, runner: Runner) -> nn.Module:
@@ -32,8 +34,13 @@ def skeleton(model: Model, runner: Runner) -> nn.Module:
     return module
 
 
-def read_values(model: Model, names: Iterable[str], changes: Mapping[str, Tensor], runner: Runner) -> Values:
+def read_values(
+    model: Model, names: Iterable[str], changes: Mapping[str, Tensor], runner: Runner, indices: Indices
+) -> Values:
+    """`indices` are those that made the changes narrower."""
     binding, tensors = model.copies[0].with_tensors(changes), first_names(model.module)
+    for name in binding.pieces.keys() & indices.keys():
+        tensors[name] = stand_in(shape_after(tensors[name].shape, indices[name]), tensors[name])
     # What was repaired has its mask in it already.
     binding = replace(
         binding, masks={name: mask for name, mask in binding.masks.items() if binding.keys[name] not in changes}
@@ -64,9 +71,12 @@ class ModelPair:
         names = [name for name in names if name not in self.loaded]
         if not names:
             return
-        dense = read_values(self.model, names, {}, self.runner)
+        dense = read_values(self.model, names, {}, self.runner, {})
         done = [name for name in names if self.is_stored(name, finished)]
-        changed = {**self.plan.baseline(dense), **read_values(self.model, done, finished, self.runner)}
+        changed = {
+            **self.plan.baseline(dense),
+            **read_values(self.model, done, finished, self.runner, self.plan.indices),
+        }
         pruned = {
             n: self.runner.placed(changed.get(n, v)) if n in self.plan.changeable or n in changed else v
             for n, v in dense.items()
@@ -95,7 +105,9 @@ class ModelPair:
         """Write these to the log, and go on with the values as the checkpoint's types round them."""
         log.add(as_stored(self.model, {name: self.pruned_tensors[name] for name in names}), entry)
         for name in names:
-            self.pruned_tensors[name].copy_(read_values(self.model, [name], log.tensors, self.runner)[name])
+            self.pruned_tensors[name].copy_(
+                read_values(self.model, [name], log.tensors, self.runner, self.plan.indices)[name]
+            )
 
     def release(self, names: Iterable[str]) -> None:
         for name in self.loaded.keys() & names:
@@ -104,5 +116,8 @@ class ModelPair:
 
 def make_pair(model: Model, runner: Runner, plan: Plan | None = None) -> ModelPair:
     """Without a plan, both are dense."""
-    dense, pruned = skeleton(model, runner), skeleton(model, runner)
-    return ModelPair(model, runner, plan or Plan(), dense, pruned, first_names(dense), first_names(pruned))
+    dense, pruned, plan = skeleton(model, runner), skeleton(model, runner), plan or Plan()
+    # Removed blocks still run, to no effect, so that the two models reach every layer together.
+    restructure(pruned, Structure(plan.structure.attributes, plan.structure.config))
+    silenced(pruned, plan.structure.removed)
+    return ModelPair(model, runner, plan, dense, pruned, first_names(dense), first_names(pruned))

@@ -65,7 +65,16 @@ def target_for(use: Use, pair: ModelPair, profile: Profile) -> LayerTarget | Non
     goal, indices, axis = plan.goals.get(use.name), plan.indices.get(use.name, {}), input_axis(tensor, use)
     is_part = use.weight.numel() != tensor.numel() or use.weight.ndim != tensor.ndim
     is_depthwise = use.convolution and 1 < use.convolution.groups == use.x.shape[1]
-    if goal is None or axis is None or (goal.kind and axis != goal.kind.axis) or (indices and is_part) or is_depthwise:
+    is_expert = (use.weight.ndim, tensor.ndim) == (2, 3) and use.weight.numel() == tensor[0].numel()
+    if goal is None or axis is None or (goal.kind and axis != goal.kind.axis) or is_depthwise:
+        return None
+    if indices and is_expert:
+        whole, indices, axis = (
+            whole[round(use.start * len(whole))],
+            {a - 1: own for a, own in indices.items()},
+            axis - 1,
+        )
+    elif indices and is_part:
         return None
     if indices:
         weight = whole if use.convolution or axis == 1 else whole.T

@@ -1,4 +1,4 @@
-"""transformers' models: describing and building them, their names on disk, and the config keys that set MLP widths."""
+"""transformers' models: describing and building them, and their names on disk."""
 
 import copy
 import inspect
@@ -22,11 +22,9 @@ from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Shape
 from prunecli.errors import InputError, some_of
 from prunecli.models.info import ModelInfo, TaskName
+from prunecli.models.structure import is_inside
 from prunecli.usercode import blame, require_package
 
-_WIDTH_KEYS = (
-    "intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim ffn_hidden_size hidden_dim d_ff n_inner".split()
-)
 _CLASSIFYING_HEAD = re.compile(r"Classification|Segmentation|MaskedLM|ForCTC|MultipleChoice")
 _TOKENS = 128
 
@@ -141,7 +139,8 @@ def from_checkpoint(
         )
     # Speech models' `masked_spec_embed` only augments training data, and is often not saved.
     needed = {key for key, _ in module.named_parameters() if not key.endswith("masked_spec_embed")}
-    if missing := sorted(needed & set(loading["missing_keys"])):
+    removed = checkpoint.manifest.removed if checkpoint.manifest else ()
+    if missing := sorted(key for key in needed & set(loading["missing_keys"]) if not is_inside(key, removed)):
         raise InputError(f"{folder} lacks {some_of(missing)}. Check `architectures` in its config.json.")
     assert isinstance(module, nn.Module)
     return module
@@ -211,6 +210,20 @@ def quietly() -> Iterator[None]:
             log.enable_progress_bar()
 
 
+@contextmanager
+def separate_experts(module: Any) -> Iterator[None]:
+    """Each expert runs as Linear layers of its own, which the fused kernels would hide."""
+    configs = {id(m.config): m.config for m in module.modules() if hasattr(m, "is_transposed") and hasattr(m, "config")}
+    before = [(config, config._experts_implementation) for config in configs.values()]
+    try:
+        for config, _ in before:
+            config._experts_implementation = "eager"
+        yield
+    finally:
+        for config, implementation in before:
+            config._experts_implementation = implementation
+
+
 def as_on_disk(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The state as `save_pretrained` would name and shape it. A tensor that is only renamed stays itself."""
     from transformers.core_model_loading import revert_weight_conversion
@@ -225,21 +238,3 @@ def saved_config(module: Any) -> dict[str, Any]:
     if not is_hugging_face(module):
         return {}
     return {**json.loads(module.config.to_json_string()), "architectures": [type(module).__name__]}
-
-
-def width_settings(config: Mapping[str, Any]) -> dict[str, int]:
-    """The config's MLP widths, by key."""
-    settings = {key: config[key] for key in _WIDTH_KEYS if type(config.get(key)) is int}
-    if config.get("model_type") == "gpt2" and not settings:
-        settings["n_inner"] = 4 * config.get("n_embd", 768)
-    return settings
-
-
-def rebuilds(module: nn.Module, changes: Mapping[str, int], shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    """Whether the module's class, given these changes to its config, has exactly these shapes."""
-    config = copy.deepcopy(module.config)
-    for key, width in changes.items():
-        setattr(config, key, width)
-    with torch.device("meta"):
-        rebuilt = type(module)(config)
-    return all(shapes.get(key, tensor.shape) == tensor.shape for key, tensor in rebuilt.state_dict().items())
