@@ -3,7 +3,7 @@
 Usage: python benchmarks/slim_transformers.py WORK_FOLDER DATA CASE...
 
 DATA holds imagenet-sample/ (calibration/, val/ and classes.txt), coco/images/val/, wikitext-2/ (valid.txt, test.txt),
-sst-2/ (train.tsv, dev.tsv) and sts-b/ (sentences.txt, test.csv). Speech is spoken by espeak-ng. A case is a model's name
+sst-2/ (train.tsv, dev.tsv) and sts-b/ (sentences.txt, test.csv). Speech is spoken by espeak-ng. A case is a name
 here and then flags, as "minilm --macs 0.33 --scope global". In place of flags, `dense` scores the model as it is, and
 `torch-pruning SHARE` after that library has cut its heads and MLPs to this share of the MACs.
 """
@@ -29,7 +29,7 @@ MODELS = {
 
 
 def samples_for(name, work, data):
-    made = {"distilbert": "sst.txt", "smollm2": "valid.npz", "t5": "translate.txt", "whisper": "speech.safetensors"}
+    made = {"distilbert": "sst.txt", "smollm2": "valid.npz", "t5": "translate.txt", "whisper": "speech.py:samples"}
     given = {"minilm": "sts-b/sentences.txt", "distilgpt2": "wikitext-2/valid.txt"}
     return work / made[name] if name in made else data / given.get(name, "imagenet-sample/calibration")
 
@@ -37,7 +37,7 @@ def samples_for(name, work, data):
 def main(work, data, cases):
     work.mkdir(parents=True, exist_ok=True)
     (work / "spec.yaml").write_text("data: {size: 224, resize: 256}")  # the centre of each image, unscaled
-    if not (work / "speech.safetensors").exists():
+    if not (work / "speech.py").exists():
         subprocess.run(script("task_scores.py", "prepare", work, data), check=True)
     print_machine()
     print_header("Case", "Score", "Distance from the dense model", "Whole command")

@@ -23,6 +23,14 @@ from slim_transformers import MODELS
 import prunecli
 
 PROMPT = "translate English to German: "
+SPEECH_DATASET = """
+from pathlib import Path
+from safetensors.torch import load_file
+from torch.utils.data import StackDataset
+
+def samples():
+    return StackDataset(**load_file(Path(__file__).with_suffix(".safetensors")))
+"""
 
 
 def rows(path):
@@ -60,6 +68,7 @@ def prepare(work, data):
     features = spoken([" ".join(sentences[start :: len(sentences) // 5]) for start in range(0, 64 * 9, 9)])
     tokens = transcribed(divergence.load(MODELS["whisper"], MODELS["whisper"]), features)
     save_file({"input_features": features, "decoder_input_ids": tokens.contiguous()}, work / "speech.safetensors")
+    (work / "speech.py").write_text(SPEECH_DATASET)
 
 
 def batches(name, texts):

@@ -17,13 +17,13 @@ from prunecli.calibrate.forward.profile import Profile, affordable, profile_mode
 from prunecli.calibrate.gradient.distillation import distil
 from prunecli.calibrate.plan import Plan
 from prunecli.calibrate.resume import ResumeLog, open_log, resume_folder
-from prunecli.calibrate.samples import Samples, draw
+from prunecli.calibrate.samples import Samples, draw, lines_for
 from prunecli.calibrate.schedule import Schedule, estimate_seconds, make_schedule
 from prunecli.calibrate.sequential import SequentialPass
 from prunecli.checkpoint.live import from_torch
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Tensor
-from prunecli.config.schema import PruningSpec
+from prunecli.config.schema import PruningSpec, SlimSpec
 from prunecli.data.reference import open_data
 from prunecli.data.source import own_randomness, seed_everything
 from prunecli.job import Job
@@ -70,7 +70,11 @@ def make_context(job: Job[PruningSpec], model: Model) -> Context:
         require_familiar(model, data, job.data, must_be_typical=True)
         samples = draw(data, job.data.samples, job.data.batch_size, effort, seed)
         profile = profile_model(model, samples, job.model)
-        if job.data.samples is None and (count := affordable(samples, profile)) < samples.count:
+        count = samples.count
+        if data.lengths and isinstance(job.settings, SlimSpec):
+            tokens = next(tensors_in(samples.held[0].values)).numel()
+            count = max(lines_for(data, profile.macs / tokens, effort), count)
+        if job.data.samples is None and (count := min(count, affordable(samples, profile))) != samples.count:
             samples = draw(data, count, job.data.batch_size, effort, seed)
             profile = profile_model(model, samples, job.model)
         if model.info.library != "transformers":  # those keep nothing, and may be too large to hold

@@ -46,6 +46,10 @@ class Plan:
     origin: object = None  # whatever else made the dense weights what they are
 
     @property
+    def is_slimming(self) -> bool:
+        return bool(self.indices or self.structure.removed)
+
+    @property
     def trainable(self) -> frozenset[str]:
         return self.biases.union(self.goals)
 

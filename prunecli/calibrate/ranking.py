@@ -1,41 +1,55 @@
 """Each channel's error curve: the error that removing it leaves in the model's output, once its readers are refitted.
 
-`layerwise/obs.py` gives a layer's own error. Two measurements make one layer's comparable with another's:
-`sensitivity.py` says how much each of its outputs matters, and held-out rows how much the fitted ones understate it.
+`layerwise/obs.py` gives a layer's own error, with each output weighted by `sensitivity.py`. That treats positions as
+independent, and is fitted to the samples. So each curve is then scaled to a measurement on samples that were held out.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
+from dataclasses import replace
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from prunecli.calibrate.calibration import Context, computing
-from prunecli.calibrate.forward.activations import Rows
+from prunecli.calibrate.forward.activations import Activations, Rows
 from prunecli.calibrate.forward.events import Entry, Exit, Use, input_axis
 from prunecli.calibrate.forward.im2col import arranged
 from prunecli.calibrate.forward.lockstep import Lockstep, advance
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
 from prunecli.calibrate.layerwise.hessian import Hessian, measure_inputs
-from prunecli.calibrate.layerwise.obs import Reader, reader_of, removal_costs
-from prunecli.calibrate.sensitivity import sensitivities
+from prunecli.calibrate.layerwise.obs import Reader, cheaper_half, reader_of, removal_costs
+from prunecli.calibrate.samples import Samples, size_of
+from prunecli.calibrate.sensitivity import PHRASE, first_order_error, sensitivities
 from prunecli.graph.groups import Graph, Group
 from prunecli.graph.labels import Axis
 from prunecli.graph.reindex import places_of
+from prunecli.models.inputs import tensors_in
 from prunecli.models.model import Model
-from prunecli.models.structure import Removal
+from prunecli.models.structure import Removal, is_inside
 from prunecli.progress import progress
 from prunecli.usercode import blame
 
-_PROBED_BATCHES = 8
+_PROBED_SAMPLES = 64
+
+
+class _Layer(NamedTuple):
+    """As it runs in the dense model."""
+
+    use: Use
+    weights: torch.Tensor  # [groups, outputs, columns]
+    hessian: Hessian
+    held: Sequence[Activations]
+    held_rows: Rows | None
 
 
 def removal_errors(
     model: Model, graph: Graph, context: Context, groups: Sequence[Group], removable: Mapping[str, Removal], seed: int
 ) -> tuple[dict[Group, NDArray[np.float64]], Mapping[str, float]]:
     """By channel, rising in the order of removal, and by block or branch. What no sample reached has none."""
-    stacks, runner = graph.trace.recorder.stacks, context.profile.runner
+    stacks, runner, is_long_text = graph.trace.recorder.stacks, context.profile.runner, model.info.task == "language"
+    context = replace(context, samples=_with_more_held(context.samples, is_long_text))
     experts = {group: np.zeros(len(group.channels)) for group in groups if group.kind == "experts"}
     # An expert is worth what its last layer puts out.
     last = {[c.tensor for c in graph.trace.calls if Axis(str(c.tensor), 0) in g.axes][-1]: g for g in experts}
@@ -49,55 +63,72 @@ def removal_errors(
         if (own := readers.pop(group)) or fixed[group].any():
             errors[group] = removal_costs(own, len(group.channels), fixed[group])
 
+    def read(layer: _Layer, axis: Axis, weights: torch.Tensor, reading: Sequence[Group]) -> None:
+        use, hessian, weights = layer.use, layer.hessian, weights * layer.hessian.scale
+        inverse = torch.cholesky_inverse(hessian.factor(0.0)).mT if hessian.moments.gram.ndim == 3 else None
+        gradients = probed.gradients.get(use.name, ()) if graph.trace.products else ()
+        is_probed = [g.shape[:-1] for g in gradients] == [batch.pruned.x.shape[:-1] for batch in layer.held]
+        if inverse is not None and layer.held_rows is not None and not is_probed:
+            weights = weights * _optimism(hessian, inverse, weights, layer.held_rows) ** 0.5
+        for group in reading:
+            columns = _columns(graph, group, axis, arranged(use.weight, use.convolution).shape).to(runner.device)
+            if inverse is None:  # too wide to refit
+                fixed[group] += weights.square().sum((0, 1))[columns].sum(1)
+                continue
+            reader = reader_of(inverse, weights, columns.flatten())
+            if is_probed and gradients:
+                gone, predicted = cheaper_half(reader, len(columns))
+                sizes = map(size_of, context.samples.held)
+                errors = _errors_without(layer, inverse[0], columns.flatten()[gone])
+                measured = sum(
+                    first_order_error(*own, is_long_text) for own in zip(gradients, errors, sizes, strict=True)
+                )
+                reader.weights.mul_((measured / predicted) ** 0.5 if predicted > 0 else 1)
+            readers[group].append(reader)
+
     with computing(model), progress("Ranking channels", len(names), context.quiet) as report_progress:
         pair = make_pair(model, runner)
         pair.load(pair.dense_tensors.keys() - model.absent, {})
         with blame(f"Running the model on {context.samples.name}"):
-            weighing, modules = sensitivities(pair, context.samples.fit[:_PROBED_BATCHES], names, removable, seed)
-        for use, weights, hessian, held in _layers(pair, context, names, stacks, seed):
-            tensor, own = pair.dense_tensors[use.name], weighing.get((use.name, use.start))
-            axis = Axis(use.name, cast(int, input_axis(tensor, use)))
+            has_logits = graph.trace.products and context.prediction != "unknown"
+            prediction = context.prediction if has_logits else None
+            probed = sensitivities(pair, context.samples.held, names, removable, prediction, seed)
+        for layer in _layers(pair, context, names, stacks, seed):
+            use, weights, tensor = layer.use, layer.weights, pair.dense_tensors[layer.use.name]
+            axis, own = Axis(use.name, cast(int, input_axis(tensor, use))), probed.layers.get((use.name, use.start))
             if own is not None and own.numel() == weights.shape[:2].numel():
                 weights = weights * own.sqrt().view(len(weights), -1, 1)
             elif use.name in stacks:  # the probed batches sent it no token
                 weights = weights * 0
             if use.name in last:
-                experts[last[use.name]][round(use.start * len(tensor))] = _mean_square(hessian, weights)
-            weights = weights * hessian.scale
-            reading = [group for group in readers if axis in group.roles["input"]]
-            is_refitted = reading and hessian.moments.gram.ndim == 3
-            inverse = torch.cholesky_inverse(hessian.factor(0.0)).mT if is_refitted else None
-            if inverse is not None and held is not None:
-                weights = weights * _optimism(hessian, inverse, weights, held) ** 0.5
-            for group in reading:
-                columns = _columns(graph, group, axis, arranged(use.weight, use.convolution).shape).to(runner.device)
-                if inverse is None:  # too wide to refit
-                    fixed[group] += weights.square().sum((0, 1))[columns].sum(1)
-                else:
-                    readers[group].append(reader_of(inverse, weights, columns.flatten()))
-                if (use.start + use.weight.numel() / tensor.numel()) > 1 - 1e-6:  # the last of its parts
-                    waiting[group].discard(axis)
-                if not waiting[group]:
-                    finish(group)
+                experts[last[use.name]][round(use.start * len(tensor))] = _mean_square(layer.hessian, weights)
+            if reading := [group for group in readers if axis in group.roles["input"]]:
+                read(layer, axis, weights, reading)
+            for group in reading if use.start + use.weight.numel() / tensor.numel() > 1 - 1e-6 else ():  # its last part
+                waiting[group].discard(axis)
+                finish(group) if not waiting[group] else None
             report_progress(use.start == 0)
+            del layer
         for group in list(readers):
             finish(group)
         pair.release(pair.dense_tensors)
     errors |= {group: own + 1e-30 for group, own in experts.items() if own.any()}
-    return errors, {path: modules[path] for path in removable if path in modules}
+    return errors, probed.modules
 
 
-def _mean_square(hessian: Hessian, weights: torch.Tensor) -> float:
-    """Of the layer's outputs, summed."""
-    moments = hessian.moments
-    return float(((weights @ moments.gram) * weights).sum() + (moments.mean @ weights.mT).square().sum())
+def _with_more_held(samples: Samples, is_long_text: bool) -> Samples:
+    """A few samples carry most of the error, so measuring it takes more than validating a fit does."""
+    counts = [
+        next(tensors_in(inputs.values)).numel() // PHRASE if is_long_text else size_of(inputs)
+        for inputs in (*samples.held, *samples.fit)
+    ]
+    enough = int(np.searchsorted(np.cumsum(counts), _PROBED_SAMPLES)) + 1
+    more = min(max(enough - len(samples.held), 0), len(samples.fit) // 4)
+    return replace(samples, held=[*samples.held, *samples.fit[:more]], fit=samples.fit[more:])
 
 
-def _layers(
-    pair: ModelPair, context: Context, names: set[str], stacks: set[str], seed: int
-) -> Iterator[tuple[Use, torch.Tensor, Hessian, Rows | None]]:
-    """Each of these layers as it runs in the dense model, with its matrix, its Hessian and its held-out rows."""
-    profile, arithmetic = context.profile, pair.runner.arithmetic
+def _layers(pair: ModelPair, context: Context, names: set[str], stacks: set[str], seed: int) -> Iterator[_Layer]:
+    profile, arithmetic, rows = context.profile, pair.runner.arithmetic, context.effort.rows_per_column
     lockstep, seen = Lockstep(pair, profile, context.samples, is_dense_only=True), set[tuple[str, float]]()
     left = {place for place in profile.layers if place[0] in names}
     with lockstep.opened():
@@ -110,19 +141,31 @@ def _layers(
                 seen.add(place[1:])
                 fit, held = (lockstep.activations(place, is_held) for is_held in (False, True))
                 weights = arranged(use.weight, use.convolution).flatten(2).float()
-                is_centred, rows = (
-                    use.bias is not None or use.name in profile.normalised,
-                    context.effort.rows_per_column,
-                )
+                is_centred = use.bias is not None or use.name in profile.normalised
                 moments, held_rows = measure_inputs(
                     fit or held, held, weights, None, is_centred, rows, arithmetic, seed
                 )
+                hessian = Hessian(moments, arithmetic, is_late_vit_block=is_inside(use.name, profile.late_vit_blocks))
+                yield _Layer(use, weights, hessian, held, held_rows)
                 del fit, held
-                yield use, weights, Hessian(moments, arithmetic), held_rows
-            if left <= seen and not names & stacks:
+            if left <= seen and not names & stacks:  # other batches may reach experts that the profiled one did not
                 return
             pair.follow(use) if place.kind is Exit else None
             advance(here)
+
+
+def _errors_without(layer: _Layer, inverse: torch.Tensor, gone: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Of the layer's outputs for each held-out batch, once it is refitted without the columns S: X K_S K_SS⁻¹ W_Sᵀ."""
+    scale, mean = layer.hessian.scale[0, 0], layer.hessian.moments.mean[0, 0]
+    lost = torch.linalg.solve(inverse[gone[:, None], gone], (layer.weights[0] * scale).T[gone])
+    change = inverse[:, gone] @ lost / scale[:, None]
+    return ((batch.pruned.x.float() - mean) @ change for batch in layer.held)
+
+
+def _mean_square(hessian: Hessian, weights: torch.Tensor) -> float:
+    """Of the layer's outputs, summed."""
+    moments = hessian.moments
+    return float(((weights @ moments.gram) * weights).sum() + (moments.mean @ weights.mT).square().sum())
 
 
 def _optimism(hessian: Hessian, inverse: torch.Tensor, weights: torch.Tensor, held: Rows) -> float:

@@ -15,7 +15,7 @@ import torch
 
 from prunecli.calibrate.augmentation import varied_images, varied_text
 from prunecli.calibrate.effort import Effort
-from prunecli.data.source import Data, derive_seed, seed_everything
+from prunecli.data.source import Data, Indices, derive_seed, seed_everything
 from prunecli.models.inputs import Inputs, as_inputs, map_tensors, tensors_in
 from prunecli.training.evaluation import sample_count
 from prunecli.training.task import split
@@ -24,6 +24,7 @@ from prunecli.usercode import blame
 _SAMPLES, _TOKENS = 256, 16_384  # taken by default
 _HELD_OUT_EVERY = 12
 _BATCH_TOKENS = 512
+_LINE_TOKENS, _LINE_MACS = 100_000, 2.5e12  # at most, in one pass over the lines
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Samples:
     surplus: float = 1.0  # how many times the usual number of samples the effort got
     views: int = 1
     augment: Callable[[int], Iterator[Inputs]] | None = None  # makes the view of this number
+    are_many_lines: bool = False  # so many that the whole model can be trained on them
 
 
 def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, seed: int) -> Samples:
@@ -57,9 +59,15 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
     # A single sample has to serve as both.
     fit, held = chosen[~is_held] if count > 1 else chosen, chosen[is_held]
 
+    are_many_lines = data.lengths is not None and count > _SAMPLES * effort.sample_multiple
+
     def batches(indices: Any, size: int, view: int | None = None) -> Iterator[Inputs]:
-        shuffled = np.random.default_rng([seed, view or 0]).permutation(indices)
-        for part in np.array_split(shuffled, ceil(len(indices) / size)):
+        generator = np.random.default_rng([seed, view or 0])
+        shuffled = generator.permutation(indices)
+        parts = np.array_split(shuffled, ceil(len(indices) / size))
+        if data.lengths and are_many_lines and not batch_size:
+            parts = _by_length(shuffled, data.lengths(shuffled), generator)
+        for part in parts:
             yield inputs_of(fetch(part, view and derive_seed(seed, view)))
 
     # Gradient steps want many small batches, and closed forms run faster on large ones.
@@ -75,7 +83,22 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
     surplus = _surplus(count, usual, effort)
     views = ceil((effort.text_views if window else effort.image_views if view else 1) / surplus)
     fit_batches, held_batches = list(batches(fit, fit_size)), list(batches(held, size))
-    return Samples(data.name, fit_batches, held_batches, count, len(held), surplus, views, view)
+    return Samples(data.name, fit_batches, held_batches, count, len(held), surplus, views, view, are_many_lines)
+
+
+def _by_length(indices: Indices, lengths: Indices, generator: np.random.Generator) -> list[Indices]:
+    """Batches of about as many tokens each and next to no padding, in random order."""
+    order = np.argsort(lengths, kind="stable")
+    parts = np.split(indices[order], np.flatnonzero(np.diff(lengths[order].cumsum() // _BATCH_TOKENS)) + 1)
+    return [parts[index] for index in generator.permutation(len(parts))]
+
+
+def lines_for(data: Data, macs_per_token: float, effort: Effort) -> int:
+    """A line says far less than an image or a window does, so as many are taken as a fixed amount of work allows."""
+    assert data.lengths is not None
+    length = data.lengths(np.arange(min(data.count, _SAMPLES)) * data.count // min(data.count, _SAMPLES)).mean()
+    tokens = min(_LINE_MACS / max(macs_per_token, 1), _LINE_TOKENS) / (1 if effort.passes else 4)
+    return min(int(tokens / max(length, 1)), data.count)
 
 
 def _surplus(count: int, usual: int, effort: Effort) -> float:
@@ -114,9 +137,9 @@ def first_samples(inputs: Inputs, count: int) -> Inputs:
     return _rows(inputs, sample_count(inputs.args[0] if inputs.args else inputs.kwargs), slice(count))
 
 
-def real_tokens(inputs: Inputs, device: torch.device) -> torch.Tensor | None:
+def real_tokens(inputs: Inputs, device: torch.device, key: str = "attention_mask") -> torch.Tensor | None:
     """Which tokens of a batch are not padding, if it says."""
-    mask = inputs.kwargs.get("attention_mask")
+    mask = inputs.kwargs.get(key)
     return mask.to(device, torch.bool) if torch.is_tensor(mask) and mask.ndim == 2 else None
 
 

@@ -22,7 +22,8 @@ from prunecli.models.model import Model
 _VIEW_ELEMENTS = 3 << 26  # in one activation of all views
 _VALUES_PER_WEIGHT = 100
 _SMALL_HEAD = 0.05  # of the weights
-_FEWEST_STEPS = 24
+_FEWEST_STEPS, _MOST_PASSES = 24, 6
+_BLOCK_MACS, _DISTILLING_MACS = 24e12, 8e12  # that slimming's passes may come to, counted as the dense model's forward
 # What work other than large products costs, in multiply-accumulates of those.
 _PER_ACTIVATION, _PER_WEIGHT, _PER_CUBE = 300, 600, 5
 
@@ -65,7 +66,15 @@ def make_schedule(model: Model, plan: Plan, samples: Samples, profile: Profile, 
         solving_memory = max(solving_memory, is_fitted * (40 * layer.groups * layer.columns**2 + 56 * size))
         if layer.block is not None:
             forward[layer.block] += _forward(layer)
-    turns = max(samples.views, ceil(effort.passes / samples.surplus))
+    turns, distilling_passes = (
+        max(samples.views, ceil(effort.passes / samples.surplus)),
+        effort.distilling_passes / samples.surplus,
+    )
+    if plan.is_slimming and effort.passes:  # a large model gets fewer passes, and many lines get theirs end to end
+        allowed = effort.sample_multiple / max(sum(forward.values()) * batches, 1)
+        turns = min(turns, max(int(allowed * _BLOCK_MACS), effort.passes))
+        if samples.are_many_lines:
+            turns, distilling_passes = 1, min(max(allowed * _DISTILLING_MACS, 1), _MOST_PASSES * effort.sample_multiple)
     steps = {
         block: max(turns * batches, _FEWEST_STEPS)
         for block in blocks
@@ -73,7 +82,7 @@ def make_schedule(model: Model, plan: Plan, samples: Samples, profile: Profile, 
         if block not in profile.late_vit_blocks
     }
     step_work = {block: 3 * forward[block] + 2 * _PER_WEIGHT * weights[block] for block in blocks}
-    distilling_steps = ceil(effort.distilling_passes * batches / samples.surplus) * can_judge
+    distilling_steps = ceil(distilling_passes * batches) * can_judge
 
     resident = sum(size for name, size in sizes.items() if distilling_steps or name not in model.absent)
     changing = sum(sizes[name] for name in plan.goals if distilling_steps or name not in model.absent)

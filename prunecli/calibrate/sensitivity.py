@@ -1,7 +1,8 @@
-"""How much an error in each output channel of a layer moves the model's output y.
+"""How much an error in a layer's output z moves the model's output y.
 
-For a layer's output z that is |∂y/∂z|² / |y|², summed over positions. With random signs s, the squared gradient of
-s·y / |y| has that as its mean (Hutchinson's estimator), so one backward pass serves all layers.
+For an error e that is (∂y/∂z · e)². With random signs s, the gradient g of s·y gives (g · e)² that mean (Hutchinson's
+estimator), so one backward pass serves all layers. y is scaled to unit length, or for a transformer's logits by the
+root of their Fisher information, which makes the error a KL divergence.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,21 +12,31 @@ from typing import Any, NamedTuple
 
 import torch
 
+from prunecli.calibrate.agreement import Prediction
 from prunecli.calibrate.forward.events import Use, Watcher, announcing
 from prunecli.calibrate.forward.pair import ModelPair, read_values
 from prunecli.calibrate.gradient.losses import floats_in
-from prunecli.calibrate.samples import real_tokens
+from prunecli.calibrate.samples import size_of
 from prunecli.models.inputs import Inputs, tensors_in
 from prunecli.models.structure import Removal, first_input
 
+PHRASE = 32  # tokens of a long text that count as one sample
+_TEMPERATURE = 2.0  # at 1, a classifier's few uncertain samples would be all that counts
+
 
 class Sensitivities(NamedTuple):
-    layers: Mapping[tuple[str, float], torch.Tensor]  # by weight and where in it a layer starts, [outputs]
-    modules: Mapping[str, float]  # by block or branch, the error from losing all that it adds to the stream
+    layers: Mapping[tuple[str, float], torch.Tensor]  # by weight and where in it a layer starts, Σg² [outputs]
+    gradients: Mapping[str, Sequence[torch.Tensor]]  # g itself for each batch, of the layers that read tokens
+    modules: Mapping[str, float]  # by block or branch, the error from losing what it adds to the stream
 
 
 def sensitivities(
-    pair: ModelPair, batches: Sequence[Inputs], names: Collection[str], removable: Mapping[str, Removal], seed: int
+    pair: ModelPair,
+    batches: Sequence[Inputs],
+    names: Collection[str],
+    removable: Mapping[str, Removal],
+    prediction: Prediction,
+    seed: int,
 ) -> Sensitivities:
     probe, generator = _Probe(pair, names), torch.Generator().manual_seed(seed)
     with ExitStack() as hooks:
@@ -36,20 +47,38 @@ def sensitivities(
         if pair.model.on_disk:
             hooks.enter_context(_rereading(pair))
         for inputs in batches:
-            probe.real = real_tokens(inputs, pair.runner.device)
-            with torch.enable_grad():
-                with probe:
-                    outputs = [output for output in floats_in(pair.runner(pair.dense, inputs)) if output.requires_grad]
-                if outputs:
-                    directions = [_direction(output.detach(), generator) for output in outputs]
-                    torch.autograd.grad(outputs, probe.anchor, directions, allow_unused=True)
+            probe.samples, real = (
+                size_of(inputs),
+                inputs.kwargs.get("decoder_attention_mask", inputs.kwargs.get("attention_mask")),
+            )
+            with torch.enable_grad(), probe:
+                outputs = [output for output in floats_in(pair.runner(pair.dense, inputs)) if output.requires_grad]
+            outputs = outputs[:1] if prediction else outputs
+            directions = [_direction(output.detach(), real, prediction, generator) for output in outputs]
+            if outputs:
+                torch.autograd.grad(outputs, probe.anchor, directions, allow_unused=True)
     layers = {place: squares.nan_to_num(0, 0, 0) for place, squares in probe.sums.items()}
-    return Sensitivities(layers, probe.modules)
+    return Sensitivities(layers, probe.gradients, probe.modules)
 
 
-def _direction(output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    signs = torch.randint(2, output.shape, generator=generator, dtype=torch.int8).to(output) * 2 - 1
-    return signs.div(output.float().nan_to_num(0, 0, 0).norm().clamp_min(1e-30))
+def _direction(y: torch.Tensor, real: torch.Tensor | None, prediction: Prediction, generator: Any) -> torch.Tensor:
+    signs = torch.randint(2, y.shape, generator=generator, dtype=torch.int8).to(y.device).float().mul_(2).sub_(1)
+    if real is not None and real.shape == y.shape[:-1]:
+        signs *= real.to(y.device)[..., None]
+    if prediction and y.ndim in (2, 3) and y.shape[-1] > 1:
+        chances = (y.float() / (_TEMPERATURE if prediction == "class" else 1)).softmax(-1)
+        signs *= chances.sqrt()
+        return signs.addcmul_(chances, signs.sum(-1, keepdim=True), value=-1)
+    return signs.div_((signs * y).nan_to_num(0, 0, 0).norm().clamp_min(1e-30))
+
+
+def first_order_error(gradient: torch.Tensor, error: torch.Tensor, samples: int, is_long_text: bool) -> float:
+    """Σ (g · e)² over the samples. Each one's positions are summed first, since their errors tend the same way."""
+    dots = torch.linalg.vecdot(gradient.float(), error.float())
+    dots = dots.movedim(1, 0) if dots.ndim == 2 and len(dots) != samples == dots.shape[1] else dots  # time first
+    dots = dots.reshape(samples if dots.numel() % samples == 0 else 1, -1)
+    parts = dots.split(PHRASE, 1) if is_long_text else [dots]
+    return float(sum(part.sum(1).square().nansum() for part in parts))
 
 
 def _rereading(pair: ModelPair) -> torch.autograd.graph.saved_tensors_hooks:
@@ -71,27 +100,27 @@ def _rereading(pair: ModelPair) -> torch.autograd.graph.saved_tensors_hooks:
 class _Probe(Watcher):
     def __init__(self, pair: ModelPair, wanted: Collection[str]) -> None:
         super().__init__(pair.dense, pair.follow)
-        self.wanted = wanted
+        self.wanted, self.is_long_text = wanted, pair.model.info.task == "language"
         self.anchor = torch.zeros((), device=pair.runner.device, requires_grad=True)  # for gradients to flow to
-        self.real: torch.Tensor | None = None
+        self.samples = 1
         self.sums: dict[tuple[str, float], torch.Tensor] = {}
+        self.gradients: dict[str, list[torch.Tensor]] = {}
         self.modules: dict[str, float] = {}
 
     def tracked(self, use: Use, output: torch.Tensor) -> torch.Tensor:
         if use.name not in self.wanted:
             return output
-        return self._hooked(output, partial(self._add, (use.name, use.start), 1 if use.convolution else -1))
+        reads_tokens = not (use.convolution or use.is_routed) and output.shape[:-1] == use.x.shape[:-1]
+        return self._hooked(output, partial(self._add, use.name, use.start, 1 if use.convolution else -1, reads_tokens))
 
     def leave(self, path: str, kind: str, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
         x: Any = first_input(args, kwargs)
         y = next(tensors_in(output))
-        axis = 1 if any(weight.ndim > 2 for weight in module.parameters()) and y.ndim > 3 else -1
-        added = (y - x if kind == "block" else y).detach().float().movedim(axis, -1)
-        is_padded = self.real is not None and self.real.shape == added.shape[:-1]
-        squares = (added[self.real] if is_padded else added).flatten(0, -2).square().mean(0)
+        added = (y - x if kind == "block" else y).detach()
 
         def add(gradient: torch.Tensor) -> None:
-            self.modules[path] = self.modules.get(path, 0) + float((_by_channel(gradient, axis) @ squares).nan_to_num())
+            error = first_order_error(gradient, added, self.samples, self.is_long_text)
+            self.modules[path] = self.modules.get(path, 0) + error
 
         y = self._hooked(y, add)
         return (y, *output[1:]) if isinstance(output, tuple) else y
@@ -102,10 +131,11 @@ class _Probe(Watcher):
             tensor.register_hook(hook)
         return tensor
 
-    def _add(self, place: tuple[str, float], channel_axis: int, gradient: torch.Tensor) -> None:
-        squares, earlier = _by_channel(gradient, channel_axis), self.sums.get(place)
-        self.sums[place] = squares + earlier if earlier is not None and earlier.shape == squares.shape else squares
-
-
-def _by_channel(gradient: torch.Tensor, axis: int) -> torch.Tensor:
-    return gradient.movedim(axis, -1).float().square().reshape(-1, gradient.shape[axis]).sum(0)
+    def _add(self, name: str, start: float, channel_axis: int, is_kept: bool, gradient: torch.Tensor) -> None:
+        squares = gradient.movedim(channel_axis, -1).float().square().reshape(-1, gradient.shape[channel_axis]).sum(0)
+        earlier = self.sums.get((name, start))
+        self.sums[name, start] = (
+            squares + earlier if earlier is not None and earlier.shape == squares.shape else squares
+        )
+        if is_kept:
+            self.gradients.setdefault(name, []).append(gradient.bfloat16())

@@ -111,7 +111,11 @@ class SequentialPass:
         use, tensors = fit[0].pruned, [batch.pruned.x for batch in fit]
         if (target := target_for(use, self.pair, self.profile)) is None:
             return
-        likeness = (use.convolution, target.is_centred, len(tensors))
+        if all(batch.skips for batch in (*fit, *held)):
+            target = target.with_skip()
+        else:
+            fit, held = ([batch._replace(skips=None) for batch in own] for own in (fit, held))
+        likeness = (use.convolution, target.is_centred, len(tensors), target.has_skip and use.name)
         if not (self._shared and self._shared.likeness == likeness and all(map(is_, self._shared.tensors, tensors))):
             self._shared = None  # frees the last Hessian before the next is made
             seed, arithmetic = derive_seed(self.plan.seed, len(self._seen)), self.pair.runner.arithmetic
@@ -180,7 +184,7 @@ class SequentialPass:
         """What lies outside the blocks, and the masks of what no sample reached. Slimming's edits cover that."""
         pair = self.pair
         for names in (list(pair.loaded), *pair.model.on_disk.values()):
-            changeable = () if self.plan.indices else self.plan.changeable.intersection(names)
+            changeable = () if self.plan.is_slimming else self.plan.changeable.intersection(names)
             self._changed.update(name for name in changeable if not pair.is_stored(name, self.log.tensors))
             if self._changed:
                 pair.load(names, self.log.tensors)

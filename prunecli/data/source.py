@@ -42,6 +42,7 @@ class Data:
     is_users: bool = False  # `fetch` runs the user's code, which needs processes to run in parallel
     augments: bool = False  # whether a seed changes what `fetch` gives
     is_windows: bool = False  # of one long text
+    lengths: Callable[[Indices], Indices] | None = None  # in tokens, of lines that a batch pads to one length
     prefetch: Callable[[Indices], None] | None = None  # does for many samples at once what is slow for a few
     checksum: Callable[[], int] | None = None  # of all the samples
     notes: list[str] = field(default_factory=list)

@@ -184,8 +184,12 @@ def _sentences(
             inputs["decoder_attention_mask"] = pad_sequence(list(map(torch.ones_like, rows)), True)
         return inputs, torch.tensor([labels[i] for i in indices])
 
-    targets = torch.tensor(labels)
-    return Data(str(path), len(labels), fetch, batch_size=16, targets=targets, prefetch=prefetch if decodes else None)
+    def lengths(indices: Indices) -> Indices:
+        texts = [text if pair is None else (text, pair) for text, pair, _ in map(texts_of, indices.tolist())]
+        return np.array(list(map(len, tokenizer(texts, truncation=True, max_length=length)["input_ids"])), np.int64)
+
+    data = Data(str(path), len(labels), fetch, batch_size=16, targets=torch.tensor(labels), lengths=lengths)
+    return replace(data, prefetch=prefetch if decodes else None)
 
 
 def _shifted(module: Any, tokens: list[int]) -> list[int]:

@@ -30,7 +30,8 @@ def product(recorder: Recorder, op: Op, macs: int, operands: Sequence[Flow]) -> 
             recorder.equal.setdefault(("bias", shape[axis]), []).extend(labels_in(batch[-1]))
     heads = labels_in(*batch)
     ledger.pin(*map(dim_of, heads[1:]), reason=ATTENTION)
-    recorder.products.append(Product(recorder.place(), macs, heads[0] if heads else None, operands[0].shape[-1]))
+    size = next((f.size for flow in operands for dim in flow.dims[-2:] for f in dim or () if f.origin), 0)
+    recorder.products.append(Product(recorder.place(), macs, heads[0] if heads else None, size))
     return (*batch, FIXED, FIXED)
 
 

@@ -154,8 +154,21 @@ def _pins(
         for p in layer.parameters()
         if not only_reorders and (model.is_pickled or not can_narrow(layer))
     }
-    saved = {id(tensor) for key, tensor in tensors_of(model.module).items() if key in model.copies[0].keys}
-    reasons |= {name: f"{name} is stored in another form" for name, t in trace.tensors.items() if id(t) not in saved}
+    saved = {id(tensor) for key, tensor in tensors_of(model.module).items() if model.copies[0].saved_keys(key)}
+    pieces = model.copies[0].pieces if only_reorders else ()
+    reasons |= {
+        n: f"{n} is stored in another form" for n, t in trace.tensors.items() if id(t) not in saved or n in pieces
+    }
     pins += [(labels, reasons[axis.tensor]) for axis, labels in ledger.axes.items() if axis.tensor in reasons]
 
-    return pins + bystander_pins(trace, model)
+    pins += [
+        (labels[kinds["heads"][graph.channel_of[labels]]], f"{path} normalises all heads together")
+        for labels, path in ledger.mixed
+        if path in model.info.norms
+    ]
+    # Heads are as wide as the stream, but only a tensor that is stored with their attention can read them.
+    idle = [*trace.unused, *(bystander.name for network in model.bystanders for bystander in network)]
+    attention_paths = {product.module for product in recorder.products}
+    is_near = any(f"{path}.".lstrip(".") in name for name in idle for path in attention_paths)
+    safe = kinds["heads"] & (not is_near)
+    return pins + [(labels[~safe[graph.channel_of[labels]]], why) for labels, why in bystander_pins(trace, model)]

@@ -15,6 +15,7 @@ from torch import nn
 
 from prunecli.graph.groups import Graph
 from prunecli.graph.labels import Axis, Labels, labels_in
+from prunecli.models.resize import own_sizes
 
 _SIZE = re.compile(r"dim|size|width|chan|feat|hidden|embd|inner|^d(_|$)")
 _COUNT = re.compile(r"head|expert|^n?_?h$")
@@ -35,6 +36,7 @@ def find_mirrors(graph: Graph, module: nn.Module) -> Mirrors:
     recorder = graph.trace.recorder
     kinds = {kind: graph.marks(g.channels for g in graph.groups if g.kind == kind) for kind in ("channels", "hidden")}
     follows = ~kinds["channels"] | graph.marks([*recorder.recurrent, *_stacked_widths(graph)])
+    kinds["hidden"] |= graph.marks(recorder.recurrent)
     spelt: dict[str, list[tuple[tuple[str, ...], _Match]]] = {}
     for site, path, dim in recorder.sized:
         for labels in labels_in(dim):
@@ -48,11 +50,12 @@ def find_mirrors(graph: Graph, module: nn.Module) -> Mirrors:
     }
     for path, layer in module.named_modules():
         for name, value in vars(layer).items() if not type(layer).__module__.startswith("torch.") else ():
-            if type(value) is not int or value < 2 or _UNRELATED.search(name):
+            if type(value) is not int or value < 2 or _UNRELATED.search(name) or name in own_sizes(layer):
                 continue
             is_size = _SIZE.search(name)
             is_count = not is_size and (_COUNT.search(name) or "value_groups" in name)
-            if (path, value) in head_sizes and not is_count:
+            is_counted = any(match.size == value for match in counts.get(path, ()))
+            if ((path, value) in head_sizes and not is_count) or (is_size and is_counted):
                 continue
             found = [match for names, match in spelt.get(path, ()) if name in names and match.size == value]
             if not found and (is_size or is_count):

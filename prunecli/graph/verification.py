@@ -44,6 +44,8 @@ class Verifier:
     graph: Graph
     config_for: Callable[[Choice], Mapping[str, Any]] = lambda choice: {}  # the model's code may read its config
 
+    equal: Sequence[Sequence[Group]] = ()
+
     def structure(self, choice: Choice) -> Structure:
         attributes = attributes_for(self._mirrors, self.model.module, survivors(self.graph, choice))
         return Structure(attributes, self.config_for(choice))
@@ -79,7 +81,9 @@ class Verifier:
         check = self.check if failure.is_numerical else self._check_shapes
 
         def fails(groups: Sequence[Group]) -> Failure | None:
-            return check({group: choice[group] for group in groups})
+            """Groups that must keep one count are tried together."""
+            partners = [group for equal in self.equal if not set(groups).isdisjoint(equal) for group in equal]
+            return check({group: choice[group] for group in (*groups, *partners) if group in choice})
 
         for site, suspects in self._suspects(failure):
             if (cut := [group for group in suspects if group in choice]) and fails(cut[:1]):

@@ -65,3 +65,5 @@ def fit_attention(module: nn.Module) -> None:
     for encoder in module.modules():
         if isinstance(encoder, nn.TransformerEncoder) and NarrowAttention in map(type, encoder.modules()):
             encoder.use_nested_tensor = False
+        if isinstance(encoder, nn.Transformer) and (first := next(filter(can_narrow, encoder.modules()), None)):
+            encoder.d_model = first.embed_dim  # type: ignore[assignment]

@@ -13,7 +13,7 @@ from prunecli.checkpoint.table import Checkpoint, ModuleInfo, StateDict
 from prunecli.checkpoint.tensor import Shape, Tensor
 from prunecli.errors import InputError
 from prunecli.models.adapters import huggingface
-from prunecli.models.resize import sizes_of_lazy
+from prunecli.models.resize import own_sizes
 from prunecli.sparsity.kinds import dotless_ema_keys
 from prunecli.sparsity.weights import find_weights
 
@@ -118,7 +118,7 @@ def _materialise(module: nn.Module, checkpoint: Checkpoint) -> None:
             tensor.materialize(next(shapes, (1,)))
     for layer in module.modules():
         if isinstance(layer, nn.modules.lazy.LazyModuleMixin) and not layer.has_uninitialized_params():
-            vars(layer).update(sizes_of_lazy(layer))
+            vars(layer).update(own_sizes(layer))
 
 
 def module_paths(binding: Binding) -> dict[str, str]:

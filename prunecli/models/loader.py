@@ -97,7 +97,7 @@ def open_model(
         mark_structure(module, manifest)
         with blame(f"Loading {checkpoint.source} into the model"):
             assign(module, saved_values(module, best, holds_weights, absent))
-        check_constants(module, set() if settings.slimmed else lost_widths, checkpoint.source)
+        check_constants(module, set() if settings.slimmed or manifest.attributes else lost_widths, checkpoint.source)
         restore_groups(module, manifest)
         if reference is not None and not holds_weights:
             load_the_rest(module, best, checkpoint.source, settings.trust_pickle)

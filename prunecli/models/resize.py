@@ -88,7 +88,7 @@ def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
     tensor.data = value
 
 
-def sizes_of_lazy(layer: nn.Module) -> dict[str, Any]:
+def own_sizes(layer: nn.Module) -> dict[str, Any]:
     main = _main_tensor(layer)
     return {} if main is None else _sizes(layer, main.shape)
 

@@ -20,14 +20,15 @@ def streaming(
     changes: Mapping[str, Tensor],
     adapt: Callable[[str, torch.Tensor], torch.Tensor] = lambda key, value: value,
 ) -> Iterator[None]:
-    """Each block reads its weights as it is entered. `changes` go by their keys in the checkpoint's state dict."""
+    """Each block reads its weights as it is entered, in the shapes that their stand-ins have now. `changes` go by their
+    keys in the checkpoint's state dict."""
     binding, tensors = model.copies[0].with_tensors(changes), tensors_of(model.module)
     stand_ins = {key: tensors[key].data for key in model.absent}
 
     def load(keys: Sequence[str], *_: Any) -> None:
         with _disable_current_modes(), torch.inference_mode(False):  # reading is no part of the model's own work
             for key in keys:
-                tensors[key].data = adapt(key, read_weight(model.module, binding, key, tensors[key])).to(tensors[key])
+                tensors[key].data = adapt(key, read_weight(model.module, binding, key, stand_ins[key])).to(tensors[key])
 
     def release(keys: Sequence[str], *_: Any) -> None:
         with _disable_current_modes(), torch.inference_mode(False):

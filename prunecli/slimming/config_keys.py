@@ -100,7 +100,9 @@ def _tried(graph: Graph, model: Model, trial: Setting, count: int) -> Setting | 
     indices = indices_for(graph, {group: group.channels[: len(group.channels) * kept // count] for group in groups})
     # A scalar buffer, such as √width for the embeddings, is computed anew too.
     has_scale = any(b.numel() == 1 and b.is_floating_point() for b in module.buffers())
-    if not groups or not has_shapes(graph, shapes, indices) or configs.other_constant(module, built):
+    # Smaller heads give the same shapes as fewer do.
+    is_miscounted = any(g.kind == "heads" for g in groups) and not any(map(_KEYS["heads"].search, trial.values))
+    if not groups or is_miscounted or not has_shapes(graph, shapes, indices) or configs.other_constant(module, built):
         return None
     return None if has_scale and any(g.kind == "hidden" for g in groups) else Setting(trial.values, groups, trial.held)
 
@@ -117,11 +119,13 @@ def refused_counts(model: Model, setting: Setting, group: Group) -> set[int]:
     return {kept for kept in tried if not configs.changed_config(model.module, setting.changes(kept, width))}
 
 
-def depth_keys(model: Model) -> dict[str, str]:
+def depth_keys(graph: Graph, model: Model) -> dict[str, str]:
     """By list of blocks, the key that says how many it has."""
     module, found = model.module, dict[str, str]()
     entries, names = dict(configs.entries(module.config)), configs.shapes_in(module).keys()
-    stacks = {path.rpartition(".")[0] for path in model.info.blocks if path.rpartition(".")[2].isdigit()}
+    stacks = {
+        path.rpartition(".")[0] for path in graph.trace.recorder.residuals.found if path.rpartition(".")[2].isdigit()
+    }
     depths = {stack: len(module.get_submodule(stack)._modules) for stack in sorted(stacks)}
     for key, depth in entries.items():
         if _DEPTH.search(key) and type(depth) is int and depth > 1 and depth in depths.values():

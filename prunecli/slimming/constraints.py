@@ -57,6 +57,8 @@ def find_limits(graph: Graph, model: Model, spec: SlimSpec, importance: Importan
     tried = [g for g in wanted if not g.pinned and (g not in pinned or pinned[g] == NOT_ASKED["channels"])]
     settings = find_settings(graph, model, tried) if is_hugging_face and tried else []
     must_load = spec.scope != "global" and bool(settings)
+    for setting in (own for own in settings if any(g.kind == "hidden" and g not in pinned for g in own.groups)):
+        pinned = {g: why for g, why in pinned.items() if g.pinned or g not in setting.groups}  # they cannot stay behind
     # A glob may set a layer apart, at the price of `from_pretrained`. Heads and experts go everywhere or nowhere.
     settings = [
         setting
@@ -75,7 +77,7 @@ def find_limits(graph: Graph, model: Model, spec: SlimSpec, importance: Importan
             refused = refused_counts(model, setting, group)
             counts[group] = [count for count in counts[group] if count not in refused]
     equal = [setting.groups for setting in settings] + list(map(graph.groups_with, graph.trace.recorder.equal.values()))
-    depths = depth_keys(model) if is_hugging_face and "blocks" in kinds else {}
+    depths = depth_keys(graph, model) if is_hugging_face and "blocks" in kinds else {}
     removable = removable_modules(graph, model, spared, depths, must_load) if "blocks" in kinds else {}
     return Limits(importance, counts, pinned, own_shares, equal, settings, removable, depths, must_load)
 

@@ -24,9 +24,10 @@ from prunecli.slimming.cfg import cfg_layers, counts_for
 from prunecli.slimming.config_keys import config_for
 from prunecli.slimming.constraints import Limits, find_limits
 from prunecli.slimming.cost import cost_function
-from prunecli.slimming.depth import allocate_with_depth, is_within
+from prunecli.slimming.depth import allocate_with_depth
 from prunecli.slimming.explanation import explanation
 from prunecli.slimming.importance import Importance, Scores
+from prunecli.slimming.removable import is_within
 from prunecli.slimming.scoring import Ranking, priorities, rank_units
 from prunecli.slimming.structure_check import culprits_in, structure_of
 from prunecli.usercode import is_code_reference, load_code
@@ -113,7 +114,7 @@ def verified_cut(model: Model, graph: Graph, ranking: Ranking, settings: SlimSpe
     share, per_layer = getattr(settings, measure) or 1.0, settings.scope == "layer"
     target = Target(measure, share, limits.counts, per_layer, settings.round_to == 1, limits.own_shares, limits.equal)
     scores, pinned, kept = priorities(graph, ranking, measure), dict(limits.pinned), dict[str, str]()
-    verifier, absent = Verifier(model, graph, partial(config_for, limits.settings)), model.absent
+    verifier, absent = Verifier(model, graph, partial(config_for, limits.settings), limits.equal), model.absent
 
     def allocated() -> tuple[Mapping[Group, int], list[str]]:
         if settings.cfg is not None:

@@ -10,6 +10,7 @@ from prunecli.models.structure import is_inside
 from prunecli.slimming.allocation import Target, Unreachable, allocate
 from prunecli.slimming.cost import Cost, Counts
 from prunecli.slimming.importance import Scores
+from prunecli.slimming.removable import is_within
 from prunecli.slimming.scoring import Ranking
 
 _TRIED = 3  # of the most promising, before the search stops
@@ -60,10 +61,6 @@ def allocate_with_depth(
         else:
             break
     return allocate(cost.without(removed), scores, target), removed
-
-
-def is_within(group: Group, paths: list[str]) -> bool:
-    return all(is_inside(axis.tensor, paths) for axis in group.axes)
 
 
 def _leaves_a_block(path: str, removed: list[str], cost: Cost) -> bool:

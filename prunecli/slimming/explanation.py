@@ -28,7 +28,9 @@ def explanation(
 
     savings = {reason: removable(graph, groups, measure) for reason, groups in by_reason.items()}
     lines, remedies = [*_uncuttable(graph), *(f"  {path}: {why}" for path, why in list(modules.items())[:1])], [remedy]
-    for reason in sorted(by_reason, key=lambda reason: (reason == OUTPUT, -savings[reason]))[: 4 - len(lines)]:
+    for reason in sorted(by_reason, key=lambda why: (why in (OUTPUT, NOT_ASKED["channels"]), -savings[why]))[
+        : 4 - len(lines)
+    ]:
         first, *rest = by_reason[reason]
         lines.append(f"  {first.first_layer.tensor}{f' and {len(rest)} more' * bool(rest)}: {pinned[first]}")
         remedies += [lifted for words, lifted in _REMEDIES.items() if re.search(words, reason)]

@@ -14,8 +14,10 @@ def fold_constants(graph: Graph, trace: Trace, choice: Choice) -> tuple[dict[str
 
     `trace` may be of another copy of the weights than the graph's: the labels are the same.
     """
-    stays = survivors(graph, choice)
     recorder = trace.recorder
+    # What a head or a recurrent unit puts out is no constant of its own, so those just fall silent.
+    heads = [product.heads for product in recorder.products if product.heads is not None]
+    stays = survivors(graph, choice) | graph.marks([*heads, *recorder.recurrent])
     in_eval = {call.tensor for call in trace.calls}
     calls = [*trace.calls, *(c for c in recorder.calls[len(trace.calls) :] if c.tensor not in in_eval)]
     # A layer that runs twice has one bias, which gets the mean of what each call needs.

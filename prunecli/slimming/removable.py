@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from prunecli.graph.groups import Graph
+from prunecli.graph.groups import Graph, Group
 from prunecli.graph.trace import inference
 from prunecli.models.attention import NarrowAttention
 from prunecli.models.binding import tensors_of
@@ -47,6 +47,10 @@ def removable_modules(
         for path, removal in found.items()
         if path and path not in recorder.residuals.repeated and may_go(path, removal.kind)
     }
+
+
+def is_within(group: Group, paths: Collection[str]) -> bool:
+    return all(is_inside(axis.tensor, paths) for axis in group.axes)
 
 
 def is_deleted(path: str, kind: str, depth_keys: Mapping[str, str]) -> bool:

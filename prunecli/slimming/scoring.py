@@ -12,7 +12,7 @@ from prunecli.models.model import Model
 from prunecli.slimming.constraints import Limits
 from prunecli.slimming.cost import cost_function
 from prunecli.slimming.importance import Scores, score
-from prunecli.slimming.removable import influence
+from prunecli.slimming.removable import influence, is_within
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,11 @@ def rank_units(model: Model, graph: Graph, limits: Limits, context: Context | No
     groups, importance = list(limits.counts), limits.eligible_by
     if context:
         errors, modules = removal_errors(model, graph, context, groups, limits.removable, seed)
+        # To first order a norm hides much of so large a change, so a module costs at least what its channels do.
+        modules = {
+            path: max(error, sum(float(own.sum()) for group, own in errors.items() if is_within(group, [path])))
+            for path, error in modules.items()
+        }
         unreached = score(graph, "l2", seed, [group for group in groups if group not in errors])
         return Ranking(
             limits, {group: errors.get(group, unreached.get(group, _NONE)) for group in groups}, errors, modules

@@ -64,7 +64,7 @@ def _problem(
     @contextmanager
     def running(own: Structure) -> Iterator[None]:
         reading = streaming(model, {}, lambda name, value: reindex(value, indices.get(name, {})))
-        with assigned(model.module, values), reading, restructured(model.module.eval(), own):
+        with reading, assigned(model.module, values), restructured(model.module.eval(), own):
             yield
 
     def outputs() -> list[torch.Tensor]:

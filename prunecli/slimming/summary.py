@@ -31,8 +31,8 @@ from prunecli.slimming.apply import Edited
 from prunecli.slimming.constraints import output_side
 from prunecli.slimming.cost import cost_function, removable
 from prunecli.slimming.cut import Cut
-from prunecli.slimming.depth import is_within
 from prunecli.slimming.explanation import NO_RULE
+from prunecli.slimming.removable import is_within
 
 
 def describe_groups(

@@ -23,6 +23,7 @@ class Activations(NamedTuple):
     dense: Use | None  # None if the dense model's rows are not the same rows
     real: torch.Tensor | None  # an attention mask: which tokens are not padding
     class_tokens: int = 0  # in the batch: one at the start of each sample, or none
+    skips: tuple[torch.Tensor, torch.Tensor] | None = None  # what its output is added to, in the dense and pruned model
 
 
 class Rows(NamedTuple):
@@ -51,7 +52,7 @@ def sampled_rows(
     generator = torch.Generator().manual_seed(seed)
     counts = [row_count(batch.pruned.x, batch.pruned.convolution) for batch in batches]
     for batch, count in zip(batches, counts, strict=True):
-        pruned, dense, real, _ = batch
+        pruned, dense, real, _, skips = batch
         picks = real.flatten().nonzero()[:, 0].cpu() if real is not None and real.shape == pruned.x.shape[:-1] else None
         if sum(counts) > limit:
             chosen = torch.randperm(count if picks is None else len(picks), generator=generator)
@@ -68,6 +69,12 @@ def sampled_rows(
         weights = x.new_ones(1, x.shape[1], 1) * emphasis.to(x)
         if error is not None and pruned.x.ndim > 2 and not pruned.convolution:
             weights = weights * _clipping(error)
+        if (
+            error is not None and skips
+        ):  # the stream's error, as further inputs that the dense layer passes on as they are
+            wanted, actual = (rows_of(skip, None, picks).flatten(2) for skip in skips)
+            error = torch.cat([error, missing := (wanted - actual).to(arithmetic)], 2)
+            weights = weights * _clipping(missing)
         if (weights != 1).any():
             x, error = x * weights, None if error is None else error * weights
         yield Rows(x, error, weights)

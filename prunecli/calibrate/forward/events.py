@@ -18,6 +18,8 @@ from prunecli.models.binding import first_names
 from prunecli.models.info import ModelInfo
 from prunecli.models.inputs import Inputs, tensors_in
 
+_STREAMS = {"add": "sum", "__add__": "sum", "__radd__": "sum", "layer_norm": "norm"}
+
 
 class Entry(NamedTuple):
     name: str
@@ -35,6 +37,7 @@ class Use(NamedTuple):
     x: torch.Tensor
     convolution: Convolution | None
     is_routed: bool  # the rows were picked by value, so another model's rows are other tokens
+    streams: Mapping[str, torch.Tensor] = {}  # what its output may be added to: the latest of each kind
 
 
 class Normalising(NamedTuple):
@@ -66,9 +69,12 @@ class Watcher(TorchFunctionMode):
         self.is_routed = False
         self.entered: list[tuple[bool, torch.Size | None]] = []
         self.latest: tuple[int, str] | None = None  # the id of the last layer's output, and its weight
+        self.streams: Mapping[str, torch.Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if func is _announce and isinstance(args[0], nn.Module):
+            return fused.deformable(self, *args)
         if func is _announce:
             return self._normalising(*args) if len(args) > 1 else self.listener(self._crossing(*args))
         if steps := fused.STEPS.get(name):
@@ -82,7 +88,14 @@ class Watcher(TorchFunctionMode):
         elif func is F.batch_norm and not kwargs["training"]:
             self._normalising(args[0], args[1], args[2], kwargs["eps"])
         self.is_routed |= name in SELECTING and bool(args) and args[0].is_floating_point()
-        return self.put_out(used, func(*args, **kwargs))
+        result = func(*args, **kwargs)
+        if (
+            name in _STREAMS
+            and "entry" in self.streams
+            and getattr(result, "shape", None) == self.streams["entry"].shape
+        ):
+            self.streams = {**self.streams, _STREAMS[name]: result}
+        return self.put_out(used, result)
 
     def put_out(self, use: Use | None, result: Any) -> Any:
         result = self.tracked(use, result) if use else result
@@ -105,6 +118,7 @@ class Watcher(TorchFunctionMode):
         shape = None if first is None else first.shape
         if isinstance(event, Entry):
             self.entered.append((self.is_routed, shape))
+            self.streams = {"entry": first} if first is not None and first.ndim == 3 else {}
             return event._replace(is_routed=self.is_routed)
         was_routed, entering_shape = self.entered.pop()
         self.is_routed = was_routed if shape == entering_shape else self.is_routed
@@ -131,7 +145,9 @@ class Watcher(TorchFunctionMode):
             return None
         name, start = self.names[id(owner)], (weight.storage_offset() - owner.storage_offset()) / owner.numel()
         bias = bias if bias is not None and bias.ndim == 1 and self._owner(bias) is not None else None
-        self.listener(use := Use(name, float(start), weight, bias, x, convolution, self.is_routed or is_routed))
+        self.listener(
+            use := Use(name, float(start), weight, bias, x, convolution, self.is_routed or is_routed, self.streams)
+        )
         return use
 
     def _owner(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -148,7 +164,10 @@ _ANY = torch.empty(0)
 
 @contextmanager
 def announcing(module: nn.Module, info: ModelInfo) -> Iterator[None]:
-    """While a Watcher is active, tell it what no operation shows: a block's bounds, and a handwritten BatchNorm."""
+    """While a Watcher is active, tell it what no operation shows: a block's bounds, and a handwritten BatchNorm.
+
+    A deformable convolution is announced too, since a pass cannot pause inside a custom operation.
+    """
 
     def normalise(layer: Any, args: Any) -> None:
         if args and args[0].ndim != 3 and args[0].shape[1:2] == layer.running_var.shape:  # channels are on axis 1
@@ -164,6 +183,8 @@ def announcing(module: nn.Module, info: ModelInfo) -> Iterator[None]:
         for path, block in ((path, module.get_submodule(path)) for path in info.blocks):
             hooks.enter_context(block.register_forward_pre_hook(partial(enter, path), prepend=True, with_kwargs=True))
             hooks.enter_context(block.register_forward_hook(partial(leave, path)))
+        for layer in (own for own in module.modules() if type(own).forward.__module__ == "torchvision.ops.deform_conv"):
+            hooks.enter_context(layer.register_forward_hook(lambda *call: _announce(*call[:3]), with_kwargs=True))
         for path in (path for path, norm in info.norms.items() if norm.is_handwritten and norm.kind == "bn"):
             hooks.enter_context(module.get_submodule(path).register_forward_pre_hook(normalise))
         yield

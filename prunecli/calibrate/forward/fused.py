@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from prunecli.calibrate.forward.im2col import convolution_of
+from prunecli.usercode import require_package
 
 if TYPE_CHECKING:
     from prunecli.calibrate.forward.events import Watcher
@@ -64,19 +65,21 @@ def _recurrent(watcher: "Watcher", function: Any, args: Sequence[Any], kwargs: M
     return x, *map(torch.cat, zip(*finals, strict=True))
 
 
-def _deformable(watcher: "Watcher", function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def deformable(watcher: "Watcher", layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """With each position's taps laid out as a tile, it is a plain convolution whose stride is its kernel."""
-    x, weight, offsets, mask, bias, *geometry, groups, offset_groups, has_mask = args
-    channels, (height, width) = x.shape[1], weight.shape[2:]
+    deform_conv2d = require_package("torchvision", "vision").ops.deform_conv2d
+
+    given, weight = dict(zip(("input", "offset", "mask"), args, strict=False), **kwargs), layer.weight
+    channels, (height, width) = given["input"].shape[1], weight.shape[2:]
     taps = torch.eye(height * width).to(weight).view(-1, 1, height, width).repeat(channels, 1, 1, 1)
-    read = function(x, taps, offsets, mask, taps.new_zeros(len(taps)), *geometry, channels, offset_groups, has_mask)
+    read = deform_conv2d(**given, weight=taps, stride=layer.stride, padding=layer.padding, dilation=layer.dilation)
     tiles = read.unflatten(1, (channels, height, width)).permute(0, 1, 4, 2, 5, 3).flatten(4).flatten(2, 3)
-    plain = (tiles, weight, bias, (height, width), 0, 1, groups)
-    return watcher.put_out(watcher.use(weight, bias, tiles, convolution_of("conv2d", plain, {})[3]), F.conv2d(*plain))
+    plain = (tiles, weight, layer.bias, (height, width), 0, 1, layer.groups)
+    use = watcher.use(weight, layer.bias, tiles, convolution_of("conv2d", plain, {})[3])
+    return watcher.put_out(use, F.conv2d(*plain))
 
 
 STEPS: Mapping[str, Callable[..., Any]] = {
     "multi_head_attention_forward": _attention,
-    "deform_conv2d": _deformable,
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent),
 }

@@ -30,8 +30,10 @@ from prunecli.calibrate.forward.profile import Profile
 from prunecli.calibrate.gradient.losses import floats_in
 from prunecli.calibrate.samples import Samples, first_samples, real_tokens, size_of
 from prunecli.errors import InputError, trying
+from prunecli.graph.reindex import reindex
 from prunecli.models.inputs import Inputs
 from prunecli.models.model import Model
+from prunecli.models.structure import is_inside
 from prunecli.usercode import blame
 
 
@@ -124,7 +126,16 @@ class Lockstep:
         # A weight that is used again must not learn to undo the errors that precede its first use.
         is_wanted = indices or self.profile.visits[use.name, use.start] <= 1
         class_tokens = batch.size if self.profile.has_class_token and not use.is_routed else 0
-        return Activations(use, dense if is_wanted and is_aligned else None, batch.real, class_tokens)
+        skips = None
+        if is_aligned and (kind := self.skip_of(use.name)):
+            outputs = indices.get(1 - (input_axis(self.pair.dense_tensors[use.name], dense) or 0))
+            skips = reindex(dense.streams[kind], {} if outputs is None else {2: outputs}), use.streams[kind]
+        return Activations(use, dense if is_wanted and is_aligned else None, batch.real, class_tokens, skips)
+
+    def skip_of(self, name: str) -> str | None:
+        """After slimming, a layer that writes to a residual stream is fitted so that the sum is the dense model's."""
+        is_fitted = self.pair.plan.is_slimming and not is_inside(name, self.profile.late_vit_blocks)
+        return self.profile.skips.get(name) if is_fitted and self.profile.visits[name, 0.0] == 1 else None
 
 
 def advance(passes: Sequence[Coroutine]) -> None:

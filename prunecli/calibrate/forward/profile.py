@@ -1,12 +1,14 @@
 """One batch through the dense model, to learn how it can best be run and what each block will cost."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from prunecli.calibrate.forward.activations import starts_with_class_token
-from prunecli.calibrate.forward.events import Entry, Event, Exit, Normalising, Use, Watcher, announcing
+from prunecli.calibrate.forward.events import Entry, Event, Exit, Listener, Normalising, Use, Watcher, announcing
 from prunecli.calibrate.forward.im2col import arranged, row_count
 from prunecli.calibrate.forward.pair import make_pair
 from prunecli.calibrate.forward.runner import Runner
@@ -46,6 +48,7 @@ class Profile:
     layers: dict[tuple[str, float], LayerProfile] = field(default_factory=dict)
     visits: Counter[tuple[str, float]] = field(default_factory=Counter)  # of layers, norms and blocks
     normalised: dict[str | None, str] = field(default_factory=dict)  # by weight, the BatchNorm right after it
+    skips: dict[str, str] = field(default_factory=dict)  # by weight, which of its `Use.streams` its output is added to
     elements: dict[str, int] = field(default_factory=dict)  # by block in running order, its largest activation
     mutating: set[str] = field(default_factory=set)  # blocks that change their input in place
     sequence: list[tuple[str, bool]] = field(default_factory=list)  # each event's name, and whether it is an Exit
@@ -109,6 +112,25 @@ def _agree(outputs: list[torch.Tensor], expected: list[torch.Tensor]) -> bool:
     return actual.shape == wanted.shape and bool(torch.dist(actual, wanted) <= _TOLERANCE * spread.norm())
 
 
+class _SkipFinder(Watcher):
+    def __init__(self, module: torch.nn.Module, listener: Listener, skips: dict[str, str]) -> None:
+        super().__init__(module, listener)
+        self.skips = skips
+        self.last: tuple[Use, torch.Tensor] | None = None
+
+    def tracked(self, use: Use, output: torch.Tensor) -> torch.Tensor:
+        self.last = use, output
+        return output
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if self.last and "add" in getattr(func, "__name__", "") and len(args) == 2 and all(map(torch.is_tensor, args)):
+            use, output = self.last
+            for added, skip in (args, args[::-1]):
+                if added.data_ptr() == output.data_ptr() and added.is_contiguous() and added.shape == skip.shape:
+                    self.skips.update((use.name, kind) for kind, stream in use.streams.items() if stream is skip)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 def _profile(model: Model, runner: Runner, batch: Inputs) -> Profile:
     profile, pair = Profile(runner), make_pair(model, runner)
     pair.load(first_names(model.module).keys() - model.absent, {})
@@ -139,7 +161,7 @@ def _profile(model: Model, runner: Runner, batch: Inputs) -> Profile:
             if block is not None:
                 profile.elements[block] = max(profile.elements[block], event.x.numel(), layer.macs // layer.columns)
 
-    with announcing(pair.dense, model.info), Watcher(pair.dense, listen):
+    with announcing(pair.dense, model.info), _SkipFinder(pair.dense, listen, profile.skips):
         batch = runner.prepared(batch, copy=True)
         output = replace(runner, changes_input=False)(pair.dense, batch)
     profile.runner = replace(runner, changes_input=any(tensor._version for tensor in tensors_in(batch.values)))

@@ -1,7 +1,7 @@
 """Fitting one layer of the pruned model to the dense model's outputs: which solver applies, and which result stands."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -40,6 +40,13 @@ class LayerTarget:
     bias: str | None  # its name, if it may change
     is_normalised: bool  # a BatchNorm follows, whose statistics will be corrected
     is_late_vit_block: bool
+    has_skip: bool = False
+
+    def with_skip(self) -> "LayerTarget":
+        """W₀ gains an identity, for the residual stream's error."""
+        return replace(
+            self, dense=torch.cat([self.dense, torch.eye(self.dense.shape[1])[None].to(self.dense)], 2), has_skip=True
+        )
 
     @property
     def is_centred(self) -> bool:
@@ -140,7 +147,7 @@ def fit_layer(use: Use, target: LayerTarget, inputs: LayerInputs, rounds: int) -
 
     errors, has_rows = None, moments.count >= start.shape[2]
     if inputs.held:
-        rescales = not (target.is_normalised or is_mask_only)
+        rescales = not (target.is_normalised or is_mask_only or target.has_skip)
         validate = Validator(inputs.held, target.dense, start, shift_for, target.is_centred, rescales)
         plain, best = validate(baseline), validate(fitted)
         if best.error < _NEARLY_EXACT and not is_mask_only and moments.count > 2 * start.shape[2]:

@@ -25,7 +25,8 @@ from prunecli.errors import InputError
 _CHUNK_ROWS = 2048  # sums in 16 bits are rounded once a chunk, and those errors average out
 _PANEL = 512
 FEWEST_ROWS, _HELD_ROWS = 16_384, 1024
-_DAMPING, _LATE_VIT_DAMPING, _SCARCITY = 0.15, 0.6, 0.2  # λ = damping + scarcity · columns / rows
+_DAMPING, _SCARCITY = 0.15, 0.2  # λ = damping + scarcity · columns / rows
+_LATE_VIT_DAMPING, _LATE_VIT_RIDGE = 0.6, 3.0  # under a mask, where the prior helps too, and without one
 _PRIOR, _STRONG_PRIOR = 0.07, 0.2  # μ: the variance of inputs like the weights, as a share of the samples'
 
 
@@ -70,7 +71,8 @@ class Hessian:
         that the samples never excite is damped as a typical one, since other data may."""
         squares = self.moments.mean_square
         typical = squares.where(squares > 0, torch.nan).nanmedian(1, keepdim=True).values.nan_to_num(1.0)
-        least = _LATE_VIT_DAMPING if self.is_late_vit_block else _DAMPING
+        late = _LATE_VIT_RIDGE if self.prior_weights is None else _LATE_VIT_DAMPING
+        least = late if self.is_late_vit_block else _DAMPING
         return (least + _SCARCITY * squares.shape[1] / self.moments.count) * (squares + typical) / 2
 
     @cached_property

@@ -46,6 +46,12 @@ def removal_costs(readers: Sequence[Reader], count: int, fixed: torch.Tensor) ->
     return scores
 
 
+def cheaper_half(reader: Reader, count: int) -> tuple[torch.Tensor, float]:
+    """The columns of the half of the channels that cost least each alone, and what they cost together."""
+    half = _costs_alone(reader, count).argsort(stable=True)[: max(count // 2, 1)]
+    return _columns(reader, count, half), float(_costs_in_turn(reader, count, half).sum())
+
+
 def _columns(reader: Reader, count: int, channels: torch.Tensor) -> torch.Tensor:
     each = reader.inverse.shape[1] // count
     return (channels[:, None] * each + torch.arange(each, device=channels.device)).flatten()

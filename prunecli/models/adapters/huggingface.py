@@ -61,7 +61,7 @@ def _input_shape(input_name: str, config: Any) -> Shape | None:
     if input_name == "pixel_values":
         size = getattr(config, "image_size", 224)
         return (1, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-    if input_name == "input_features" and hasattr(config, "max_source_positions"):
+    if input_name == "input_features" and hasattr(config, "max_source_positions") and hasattr(config, "num_mel_bins"):
         return (1, config.num_mel_bins, 2 * config.max_source_positions)
     return (1, 16_000) if input_name == "input_values" else None
 
