@@ -119,7 +119,7 @@ def test_globs_and_shares_for_single_layers(cli, net):
         ((*MODEL, "--keep", 70), "share kept"),
         ((*MODEL, "--keep", 0.5, "--macs", 0.5), "both targets"),
         ((*MODEL, "--keep", 0.01), "fewer than one"),
-        ((*MODEL, "--params", 0.1), "cannot be reached"),
+        ((*MODEL, "--params", 0.1, "--importance", "bn"), "cannot be reached"),
         (("--keep", 0.5), "Add --model"),
         (("--keep", 0.5, *MODEL[:2]), "Add --input-shape"),
         (("--keep", 0.5, *MODEL[:3], "1,1,50"), "Running the model"),

@@ -102,6 +102,25 @@ def test_later_blocks_move_up_with_their_layer_types():
     model = reloaded(dense, report)
     assert report.removed == ("model.layers.0",) and model.config.layer_types == dense.config.layer_types[1:]
     torch.testing.assert_close(logits(model), logits(dense))
+    with pytest.raises(prunecli.InputError, match=r"layers\.2.*missing from the checkpoint"):
+        prunecli.load(report.output, model=dense)
+
+
+def test_a_bare_state_dict_keeps_its_keys_when_a_block_goes():
+    torch.save((dense := saved("bert")).state_dict(), "bare.pt")
+    report = prunecli.slim("bare.pt", model=dense, macs=0.7, cut="blocks")
+    prunecli.slim(live := copy.deepcopy(dense), macs=0.7, cut="blocks", scope="global")
+    torch.testing.assert_close(logits(prunecli.load(report.output, model=dense)), logits(live))
+
+
+def test_whisper_loses_the_alignment_heads_that_no_longer_hold():
+    sizes = {"d_model": 32, "encoder_attention_heads": 2, "decoder_attention_heads": 2, "max_source_positions": 8}
+    dense = hf.WhisperForConditionalGeneration(hf.WhisperConfig(**sizes, encoder_ffn_dim=32, decoder_ffn_dim=32))
+    dense.generation_config.alignment_heads = [[3, 1]]
+    dense.save_pretrained("dense")
+    model = reloaded(dense, prunecli.slim("dense", params=0.98, cut="blocks"))
+    assert model.config.encoder_layers + model.config.decoder_layers < 8
+    assert not hasattr(model.generation_config, "alignment_heads")
 
 
 def test_blocks_stay_where_a_constant_follows_their_position():
@@ -127,7 +146,7 @@ def test_experts_that_no_token_takes_go_without_a_change():
 @pytest.mark.parametrize("name", ["llama", "qwen_moe"])
 def test_a_streamed_model_is_repaired_as_a_loaded_one_is(name):
     dense, data = saved(name), windows()
-    options = {"macs": 0.6, "calibration": data, "val": data, "effort": "fast"}
+    options = {"macs": 0.6, "cut": "channels", "calibration": data, "val": data, "effort": "fast"}
     live, report = copy.deepcopy(dense), prunecli.slim("dense", **options)
     assert prunecli.slim(live, **options).metrics == pytest.approx(report.metrics, rel=1e-3)
     model, plain = reloaded(dense, report), reloaded(dense, prunecli.slim("dense", macs=0.6, output="plain"))
@@ -168,4 +187,6 @@ def test_a_nested_config_is_updated():
     report = prunecli.slim("dense", params=0.6, cut="channels,blocks", example_inputs=inputs)
     text = json.loads(Path(report.output, "config.json").read_text())["text_config"]
     assert text["intermediate_size"] < 160
-    assert reloaded(dense, report)(**inputs).logits_per_text.shape == (2, 2)
+    model = reloaded(dense, report)
+    prunecli.slim(dense, params=0.6, cut="channels,blocks", example_inputs=inputs)
+    torch.testing.assert_close(model(**inputs).logits_per_text, dense(**inputs).logits_per_text)

@@ -45,7 +45,9 @@ def revised(checkpoint: Checkpoint, revision: Revision, config_changes: Mapping[
     texts = {d.path: _resized_index(d, revision) for d in touched if d.path and is_index(d.path)}
     if config_changes and home:
         texts[home / "config.json"] = json.dumps(config, indent=2) + "\n"
-    revisions = ((file, file.revise(revision)) for file in checkpoint.files)
+    # No index lists a shard that has lost all its tensors.
+    held = {file: {tensor for d in file.state_dicts for tensor in d.tensors.values()} for file in checkpoint.files}
+    revisions = ((file, file.revise(revision)) for file, own in held.items() if not own or own - revision.dropped)
     return replace(
         checkpoint,
         state_dicts=tuple(map(with_new_tensors, checkpoint.state_dicts)),

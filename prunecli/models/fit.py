@@ -125,6 +125,13 @@ def check_heads(module: nn.Module, binding: Binding, manifest: Manifest, is_slim
             )
 
 
+def check_depth(module: nn.Module, binding: Binding, source: str) -> None:
+    """transformers' own loading lets keys be missing, but a module that is given would keep its weights for them."""
+    saved = {tensor for key, tensor in tensors_of(module).items() if binding.saved_keys(key)}
+    if missing := [key for key, weight in module.named_parameters() if weight.ndim == 2 and weight not in saved]:
+        raise mismatch(source, [f"{key}: missing from the checkpoint" for key in missing])
+
+
 def restore_removals(module: nn.Module, checkpoint: Checkpoint) -> None:
     """Unless they are of another network than the one that --key chose."""
     recorded, paths = checkpoint.manifest.removed if checkpoint.manifest else {}, dict(module.named_modules())

@@ -24,6 +24,7 @@ from prunecli.models.binding import bind, first_names, resized, tensors_of
 from prunecli.models.copies import Bystander, find_bystanders, find_copies
 from prunecli.models.fit import (
     check_constants,
+    check_depth,
     check_fit,
     check_heads,
     restore_attributes,
@@ -91,6 +92,8 @@ def open_model(
         absent = {key for keys in on_disk.values() for key in keys}
         let_layers_resize(module, best)
         lost_widths = check_fit(module, best, manifest, checkpoint.source)
+        if module is reference and "slim" in manifest.spec:
+            check_depth(module, best, checkpoint.source)
         check_heads(module, best, manifest, settings.slimmed, checkpoint.source)
         if resized(tensors_of(module), best):
             restore_attributes(module, manifest)

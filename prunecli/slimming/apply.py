@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from prunecli.checkpoint.tensor import Shape, Tensor
 from prunecli.config.schema import Section
 from prunecli.graph.reindex import Indices, reindex, shape_after
 from prunecli.job import Job
+from prunecli.models.adapters.huggingface import saved_config
 from prunecli.models.adapters.huggingface_config import with_changes
 from prunecli.models.binding import Binding, first_names, module_paths, pieces_of, tensors_of
 from prunecli.models.copies import owned_tensors
@@ -25,7 +26,7 @@ from prunecli.models.model import Model, read_weight, saved_values, stand_in
 from prunecli.models.resize import assign, assigned
 from prunecli.models.streaming import streaming
 from prunecli.models.structure import Structure, restructure, restructured
-from prunecli.slimming.edits import Edit, Keep, Remove, SetAttribute, SetCfg, SetConfig, Shift
+from prunecli.slimming.edits import Edit, Keep, Remove, SetAttribute, SetCfg, SetConfig, SetFile, Shift
 from prunecli.slimming.moves import moved_tensors
 
 
@@ -91,10 +92,20 @@ def apply_edits(
     revision = Revision(
         moved.tensors, owned_tensors(model.copies), pickled, cfg, bool(moved.dropped), dropped=moved.dropped
     )
-    config = with_changes(module.config, model.config, structure.config) if structure.config else {}
+    saved = model.config if checkpoint.path else saved_config(module)
+    config = with_changes(module.config, saved, structure.config) if structure.config else {}
     groups = {path: changed["groups"] for path, changed in attributes.items() if "groups" in changed}
+    result = revised(checkpoint, revision, config)
+    texts = {edit.path: edit.text for edit in edits if isinstance(edit, SetFile)}
     return Edited(
-        revised(checkpoint, revision, config), shapes, moved.names, groups, structure, cfg, trial, change_module
+        replace(result, side_texts={**result.side_texts, **texts}),
+        shapes,
+        moved.names,
+        groups,
+        structure,
+        cfg,
+        trial,
+        change_module,
     )
 
 

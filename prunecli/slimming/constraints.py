@@ -48,7 +48,8 @@ def find_limits(graph: Graph, model: Model, spec: SlimSpec, importance: Importan
     left_alone, own_shares, spared = _apply_globs(graph, model, spec)
     unasked = {group: NOT_ASKED[group.kind] for group in graph.groups if group.kind not in kinds}
     pinned = {group: why for group in graph.groups if (why := _reason(group, unasked, importance))}
-    is_hugging_face, stacks = model.info.library == "transformers", graph.trace.recorder.stacks
+    # A bare state dict has no config to change.
+    is_hugging_face, stacks = model.info.library == "transformers" and bool(model.config), graph.trace.recorder.stacks
 
     # Experts are saved one by one, and only the config says how to stack them again.
     stacked = [group for group in graph.groups if group.kind != "hidden" and stacks & {a.tensor for a in group.axes}]

@@ -1,6 +1,7 @@
 """Step 3, edit: a cut as plain values that say what changes. `apply.py` carries them out."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from prunecli.errors import some_of
 from prunecli.graph.groups import Graph
 from prunecli.graph.reindex import Indices, shape_after
 from prunecli.graph.trace import trace
-from prunecli.models.adapters.huggingface_config import rebuilt, shapes_in
+from prunecli.models.adapters.huggingface_config import rebuilt, shapes_in, without_alignment_heads
 from prunecli.models.binding import Binding
 from prunecli.models.model import Model, saved_values
 from prunecli.models.resize import assigned
@@ -51,6 +52,13 @@ class SetConfig(NamedTuple):
     value: Any
 
 
+class SetFile(NamedTuple):
+    """Beside the weights."""
+
+    path: Path
+    text: str
+
+
 class Remove(NamedTuple):
     """A block or a branch, with its tensors. With `closes_up`, the later blocks of its list take its place."""
 
@@ -65,7 +73,7 @@ class SetCfg(NamedTuple):
     cfg: tuple[int | str, ...]
 
 
-Edit = Keep | Shift | SetAttribute | SetConfig | Remove | SetCfg
+Edit = Keep | Shift | SetAttribute | SetConfig | SetFile | Remove | SetCfg
 
 
 def keeping(indices: Indices) -> list[Edit]:
@@ -89,6 +97,10 @@ def edits_for(
         edits.append(SetAttribute("", "cfg", type(present)(updated_cfg(graph, present, cut.indices) or present)))
     if checkpoint.folder and cut and not _is_described(model, graph, cut):
         notes.append("config.json cannot describe the new widths, so load the output with `prunecli.load`.")
+    moves_heads = cut.structure.deleted or any(group.kind == "heads" for group in cut.choice)
+    if moves_heads and model.folder and (rewritten := without_alignment_heads(model.folder)):
+        edits.append(SetFile(*rewritten))
+        notes.append("generation_config.json lost its `alignment_heads`, so token timestamps need new ones.")
     if checkpoint.cfg and (cfg := updated_cfg(graph, checkpoint.cfg, cut.indices)):
         edits.append(SetCfg(tuple(cfg)))
     elif checkpoint.cfg:

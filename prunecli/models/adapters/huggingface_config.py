@@ -1,9 +1,11 @@
 """Trying other values in a transformers config. A key of a nested config is dotted: `text_config.head_dim`."""
 
 import copy
+import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -65,4 +67,13 @@ def other_constant(module: nn.Module, built: nn.Module) -> str | None:
             )
             if is_constant and known.get(name, value) != value and not re.search("^_|drop|training|checkpoint", name):
                 return f"{path}.{name}"
+    return None
+
+
+def without_alignment_heads(folder: Path) -> tuple[Path, str] | None:
+    """Whisper times its words by the heads that this list names, by their layers and indices in the dense model."""
+    with trying():
+        settings = json.loads((path := folder / "generation_config.json").read_bytes())
+        if settings.pop("alignment_heads", None):
+            return path, json.dumps(settings, indent=2) + "\n"
     return None
