@@ -130,7 +130,7 @@ def attempt(method, model, *arguments):
 
 
 def too_slow(number, frame):
-    raise TimeoutError(f"over {PEER_TIME_LIMIT_S} s")
+    raise TimeoutError("over its time limit")
 
 
 def main(words):

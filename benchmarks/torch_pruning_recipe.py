@@ -33,13 +33,13 @@ def prune(model, inputs, ratio, only_heads=False):
     heads, widths = {layer: count for *_, layer, count in found}, {layer: layer.out_features for *_, layer, _ in found}
     linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     widening = [] if only_heads else [layer for layer in linears if layer.out_features == 4 * layer.in_features]
+    others = [layer for layer in model.modules() if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Embedding)]
     pruner = torch_pruning.pruner.MetaPruner(
         model,
         inputs,
         torch_pruning.importance.MagnitudeImportance(p=2),
-        pruning_ratio=0,
-        pruning_ratio_dict=dict.fromkeys(widening, ratio),
-        ignored_layers=[layer for layer in linears if layer not in heads and layer not in widening],
+        pruning_ratio=ratio,
+        ignored_layers=[layer for layer in (*linears, *others) if layer not in heads and layer not in widening],
         num_heads=heads,
         prune_num_heads=True,
         prune_head_dims=False,

@@ -8,6 +8,7 @@ projections ignore the removed heads; if it generates the same with a cache as w
 
 import copy
 import re
+import signal
 import sys
 import tempfile
 import warnings
@@ -16,6 +17,7 @@ from pathlib import Path
 import torch
 import transformers
 from harness import print_header, print_machine, print_row
+from slim_coverage import too_slow
 
 import prunecli
 from prunecli.models.inputs import tensors_in
@@ -34,6 +36,7 @@ FAMILIES = {
     "AutoModelForSeq2SeqLM": "t5 mt5 bart mbart marian pegasus m2m_100 blenderbot",
     "AutoModelForSpeechSeq2Seq": "whisper speech_to_text",
 }
+PEER_TIME_LIMIT_S = 5
 SIZES = {
     r"hidden_size|d_model|n_embd|dim|embedding_size|pooler_hidden_size|word_embed_proj_dim": 64,
     r".*(intermediate_size|ffn_dim)|d_ff|hidden_dim": 128,
@@ -146,8 +149,8 @@ def attempt(method, *arguments):
         return True, method(*arguments)
     except prunecli.InputError as error:
         reasons = [line.partition(": ")[2] for line in str(error).splitlines()[1:-1]]
-        usual = ("they are a", "--cut leaves", "no rule")
-        return False, "pinned: " + next((r for r in reasons if not r.startswith(usual)), " ".join(str(error).split()))
+        usual = ("they are a t", "they are the", "they choose", "--cut leaves", "no rule")
+        return False, "pinned: " + next((r for r in reasons if not r.startswith(usual)), reasons[0])
     except Exception as error:
         return False, f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:120]}"
 
@@ -156,10 +159,13 @@ def main(words):
     families = [word for word in words if not word.startswith("-")] or " ".join(FAMILIES.values()).split()
     print_header("Family", "prunecli", "Torch-Pruning")
     passed = [0, 0]
+    signal.signal(signal.SIGALRM, too_slow)
     for family in families:
         dense, inputs = tiny(family)
         ours = attempt(with_prunecli, dense, inputs)
+        signal.alarm(PEER_TIME_LIMIT_S)
         peer = (False, "") if "--no-peers" in words else attempt(with_torch_pruning, dense, inputs)
+        signal.alarm(0)
         passed = [count + result[0] for count, result in zip(passed, (ours, peer), strict=True)]
         print_row(family, ours[1], peer[1])
     print(f"\nOf {len(families)} families, {passed[0]} lose heads with prunecli and {passed[1]} with Torch-Pruning.")

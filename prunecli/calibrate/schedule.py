@@ -23,7 +23,7 @@ _VIEW_ELEMENTS = 3 << 26  # in one activation of all views
 _VALUES_PER_WEIGHT = 100
 _SMALL_HEAD = 0.05  # of the weights
 _FEWEST_STEPS, _MOST_PASSES = 24, 6
-_BLOCK_MACS, _DISTILLING_MACS = 24e12, 8e12  # that slimming's passes may come to, counted as the dense model's forward
+_BLOCK_MACS, _DISTILLING_MACS = 20e12, 8e12  # that slimming's passes may come to, counted as the dense model's forward
 # What work other than large products costs, in multiply-accumulates of those.
 _PER_ACTIVATION, _PER_WEIGHT, _PER_CUBE = 300, 600, 5
 

@@ -72,7 +72,7 @@ def find_limits(graph: Graph, model: Model, spec: SlimSpec, importance: Importan
     pinned = {group: NO_SETTING for group in bound if group not in governed} | left_alone | pinned
 
     quantizes = is_hugging_face and model.info.task == "language"
-    counts = {g: allowed_counts(g, spec.round_to, quantizes) for g in graph.groups if g not in pinned}
+    counts = {g: allowed_counts(graph, g, spec.round_to, quantizes) for g in graph.groups if g not in pinned}
     for setting in settings:
         for group in [group for group in setting.groups if group in counts][:1]:
             refused = refused_counts(model, setting, group)

@@ -44,8 +44,8 @@ class Cost:
 
     def savings(self) -> NDArray[np.float64]:
         """What one channel of each group takes off."""
-        whole = self(self.full)
-        return np.array([whole - self(self.full - one) for one in np.eye(len(self.full), dtype=np.int64)])
+        whole, groups = self(self.full), np.arange(len(self.full))
+        return np.array([whole - self(self.full - (groups == index)) for index in groups])
 
 
 def widths_of(groups: Sequence[Group]) -> Counts:

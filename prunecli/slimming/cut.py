@@ -32,7 +32,6 @@ from prunecli.slimming.scoring import Ranking, priorities, rank_units
 from prunecli.slimming.structure_check import culprits_in, structure_of
 from prunecli.usercode import is_code_reference, load_code
 
-_USUAL = ("channels", "heads", "experts", "blocks")
 _HIDDEN_FROM = 0.75  # of what the widths of the other kinds can save
 
 
@@ -66,7 +65,8 @@ def kinds_to_cut(job: Job[SlimSpec], model: Model) -> Collection[str]:
         return cut_kinds(settings.cut)
     if not (settings.macs or settings.params) or not ranks_by_samples(job) or _has_cfg(job, model):
         return ("channels",)
-    return [kind for kind in _USUAL if kind != "blocks" or settings.scope != "layer"]
+    # A token takes as many experts as before, and a block cannot keep a share of itself.
+    return {"channels", "heads", *["experts"] * bool(settings.params), *["blocks"] * (settings.scope != "layer")}
 
 
 def _has_cfg(job: Job[SlimSpec], model: Model) -> bool:

@@ -133,15 +133,16 @@ def _layer_widths(model: Model, graph: Graph, cut: Cut) -> Iterator[LayerWidth]:
     recorder, gone = graph.trace.recorder, cut.structure.removed
     reasons = {axis: cut.pinned.get(group) for group in graph.groups for axis in group.roles["output"]}
     for axis in recorder.roles["output"]:
-        before, after = (
-            cfg.width(graph, axis, {}),
-            0 if is_inside(axis.tensor, gone) else cfg.width(graph, axis, cut.indices),
-        )
+        before = cfg.width(graph, axis, {})
+        after = 0 if is_inside(axis.tensor, gone) else cfg.width(graph, axis, cut.indices)
         yield LayerWidth(_layer_name(model, axis), before, after, reasons.get(axis) if before == after else None)
-    listed = {axis.tensor for axis in recorder.roles["output"]}
+    listed = {axis.tensor for axis in recorder.roles["output"]} | {
+        n for n in graph.trace.tensors if n.endswith("_mask")
+    }
     owners = {axis: group for group in graph.groups for axis in group.axes}
     for name, tensor in graph.trace.tensors.items():
-        if name not in listed and tensor.ndim > 1 and "weight" in name.rpartition(".")[2]:
+        is_layer = "weight" in name.rpartition(".")[2] or (tensor.ndim == 3 and "experts" in name)
+        if name not in listed and tensor.ndim > 1 and is_layer:
             axis = Axis(name, 0)
             after = 0 if is_inside(name, gone) else cfg.width(graph, axis, cut.indices)
             reason = cut.pinned.get(owners[axis]) if axis in owners else NO_RULE

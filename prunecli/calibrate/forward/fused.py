@@ -36,13 +36,13 @@ def _attention(watcher: "Watcher", function: Any, args: Sequence[Any], kwargs: M
 def _recurrent(watcher: "Watcher", function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """One layer at a time. The recurrent weights read the layer's own outputs, which change as they are fitted; so
     those count as routed, and the dense model's are used."""
-    x, *lengths, state, weights, has_biases, layers, _, is_training, is_bidirectional = args[
-        : 9 - isinstance(args[3], bool)
-    ]
+    # A packed sequence comes with its batch sizes, and a padded one with `batch_first`.
+    rest, layout = (args[:8], args[8:]) if isinstance(args[3], bool) else (args, ())
+    x, *lengths, state, weights, has_biases, layers, _, is_training, is_bidirectional = rest
     directions, each = 1 + is_bidirectional, 4 if has_biases else 2
     if kwargs or len(weights) != each * directions * layers:  # it has projections
         return function(*args, **kwargs)
-    layout, finals = args[8:] if isinstance(args[3], bool) else (), []
+    finals = []
 
     def run(first: int, own: Sequence[torch.Tensor]) -> Any:
         rows = slice(first, first + directions)
