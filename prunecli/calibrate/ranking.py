@@ -32,7 +32,6 @@ from prunecli.progress import progress
 from prunecli.usercode import blame
 
 _PROBED_SAMPLES = 64
-_LEFT_AFTER_STEPS = 0.4  # of an MLP's error. A block's gradient steps make new features, but next to no new attention
 
 
 class _Layer(NamedTuple):
@@ -114,10 +113,6 @@ def removal_errors(
             finish(group)
         pair.release(pair.dense_tensors)
     errors |= {group: own + 1e-30 for group, own in experts.items() if own.any()}
-    if graph.trace.products and context.effort.passes and not context.samples.are_many_lines:
-        untrained = context.profile.late_vit_blocks
-        retrained = [g for g in errors if g.kind == "channels" and not is_inside(g.first_layer.tensor, untrained)]
-        errors |= {group: _LEFT_AFTER_STEPS * errors[group] for group in retrained}
     return errors, probed.modules
 
 
