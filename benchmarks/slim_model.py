@@ -50,21 +50,23 @@ def allocation():
     """What a search pays for each further target, once the channels are scored."""
     from prunecli.config.resolve import configure
     from prunecli.config.schema import SlimSpec
-    from prunecli.graph.groups import find_groups
-    from prunecli.graph.trace import trace
+    from prunecli.graph.groups import slimming_graph
     from prunecli.job import open_job
     from prunecli.models.on_demand import model_of
-    from prunecli.slimming.allocation import Target, allocate, choice_of
-    from prunecli.slimming.scoring import priorities, rank_channels
+    from prunecli.slimming.allocation import Target, allocate
+    from prunecli.slimming.constraints import find_limits
+    from prunecli.slimming.cost import cost_function
+    from prunecli.slimming.scoring import priorities, rank_units
 
     with open_job(configure(SlimSpec, {"checkpoint": RESNET, "keywords": {"no_config": True}})) as job:
         model = model_of(job.checkpoint, job.source, job.model)
-        graph = find_groups(trace(model), model)
-        ranking = rank_channels(job, model, graph, "bn", None)
+        graph = slimming_graph(model, follows_heads=False)
+        limits = find_limits(graph, model, job.settings, "bn", ["channels"])
+        ranking = rank_units(model, graph, limits, None, 0)
     print_header("ResNet-50, target", "Allocation")
     for measure in ("keep", "macs", "params"):
         start, scores = time.perf_counter(), priorities(graph, ranking, measure)
-        choice_of(scores, allocate(graph, scores, Target(measure, 0.5)))
+        allocate(cost_function(graph, list(scores), measure), scores, Target(measure, 0.5, limits.counts))
         print_row(f"`--{measure} 0.5`", f"{1000 * (time.perf_counter() - start):.0f} ms")
 
 

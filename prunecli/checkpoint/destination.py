@@ -1,6 +1,7 @@
 """Where an output goes, and getting it there whole or not at all."""
 
-import fcntl
+from prunecli.checkpoint.locks import Busy, locked
+from prunecli.checkpoint.storage import STAGE_PREFIX
 import os
 import shutil
 import tempfile
@@ -19,7 +20,6 @@ from prunecli.errors import ExhaustedError, InputError, PruneError, exhaustion
 Form = Literal["same", "safetensors", "torch", "folder", "onnx", "pt2"]
 _FORMS: dict[str, Form] = {".safetensors": "safetensors", **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch")}
 _GRAPHS: dict[str, Form] = {".onnx": "onnx", ".pt2": "pt2"}
-_STAGE_PREFIX = ".prunecli-partial-"
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def choose_destination(
     else:
         default = _default_path(checkpoint, source, tag)
         path = default if output is None else Path(output).expanduser()
-        if output is not None and source.is_file() and (path.is_dir() or os.fspath(output).endswith("/")):
+        if output is not None and source.is_file() and (path.is_dir() or os.fspath(output).endswith(("/", os.sep))):
             path /= default.name
         form = _FORMS.get(path.suffix.lower(), "same")
         if source.is_file() and (path.suffix == source.suffix or form == checkpoint.files[0].format):
@@ -69,7 +69,7 @@ def choose_export(checkpoint: Checkpoint, output: str | None, packs: bool, adds_
     else:
         path = Path(output).expanduser()
         form = (_FORMS | _GRAPHS).get(path.suffix.lower())
-        if output.endswith("/") or (form is None and not is_foreign(path.name) and path.suffix != ".mlpackage"):
+        if output.endswith(("/", os.sep)) or (form is None and not is_foreign(path.name) and path.suffix != ".mlpackage"):
             form = "folder"
     if form is None:
         raise InputError(
@@ -132,20 +132,11 @@ def claimed(output: Path) -> Iterator[None]:
     """Keep other runs from this output, and from the files in which a long run keeps its progress."""
     path = output.absolute().parent / f".{output.absolute().name}.prunecli-lock"
     path.parent.mkdir(parents=True, exist_ok=True)
-    busy = InputError(f"Another run is writing {output}. Wait for it, or choose another output with -o.")
-    with path.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise busy from None
-        except OSError:
-            pass  # some network file systems have no locks
-        if not path.exists() or not os.path.samestat(os.fstat(lock.fileno()), path.stat()):
-            raise busy  # it ended just now
-        try:
+    try:
+        with locked(path):
             yield
-        finally:
-            path.unlink(missing_ok=True)
+    except Busy:
+        raise InputError(f"Another run is writing {output}. Wait for it, or choose another output with -o.") from None
 
 
 @contextmanager
@@ -155,13 +146,10 @@ def staging(beside: Path) -> Iterator[Path]:
     try:
         parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(parent)
-        with tempfile.TemporaryDirectory(prefix=_STAGE_PREFIX, dir=parent) as name:
-            stage = Path(name)
-            with (stage / "starting").open("w") as lock:
-                with suppress(OSError):  # some network file systems have no locks, and then no clean-up
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-                    (stage / "starting").rename(stage / "lock")
-                yield stage
+        with tempfile.TemporaryDirectory(prefix=STAGE_PREFIX, dir=parent) as name, locked(Path(name, "lock")) as is_held:
+            if is_held:  # without a lock, nothing could tell later that it was abandoned
+                Path(name, "started").touch()
+            yield Path(name)
     except OSError as error:
         raise (ExhaustedError if exhaustion(error) else PruneError)(
             f"Cannot write {beside}: {error.strerror or error}. Nothing was changed; "
@@ -171,11 +159,12 @@ def staging(beside: Path) -> Iterator[Path]:
 
 def _remove_abandoned(parent: Path) -> None:
     """A killed run leaves its stage behind, but not its lock."""
-    for lock_path in parent.glob(f"{_STAGE_PREFIX}*/lock"):
-        with suppress(OSError), lock_path.open("r+") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not (lock_path.parent / "replaced").exists():  # that would be the only copy of an old output
-                shutil.rmtree(lock_path.parent)
+    for stage in (mark.parent for mark in parent.glob(f"{STAGE_PREFIX}*/started")):
+        with suppress(OSError, Busy):
+            with locked(stage / "lock") as is_held:
+                is_abandoned = is_held and not (stage / "replaced").exists()  # the only copy of an old output
+            if is_abandoned:
+                shutil.rmtree(stage)
 
 
 def publish_with_data(staged: Path, destination: Destination) -> None:

@@ -70,7 +70,7 @@ def stage_for(destination: Destination, resources: ExitStack) -> Path:
     """Under its own name, which an ONNX model records for its external data."""
     folder = resources.enter_context(staging(destination.path)) / "new"
     folder.mkdir()
-    return folder / (destination.path.name or "output")
+    return folder / destination.path.absolute().name
 
 
 def finish(writer: Writer, staged: Path, destination: Destination, manifest: Manifest | None) -> int:

@@ -1,5 +1,6 @@
 """Where tensors' bytes lie: files and memory, addressed by position so that threads can share them."""
 
+from contextlib import ExitStack
 import mmap
 import os
 import threading
@@ -16,7 +17,11 @@ from prunecli.errors import DamagedError, InputError
 
 T = TypeVar("T")
 _CRC_PIECE = 1 << 20
-HELD_OPEN = 32  # files of one checkpoint; macOS lets a process have 256
+_LARGEST_CALL = 1 << 30  # macOS refuses to read or write 2 GiB at once
+_IS_POSIX = hasattr(os, "preadv")
+# Files of one checkpoint. macOS lets a process have 256, and Windows cannot rename or delete one that is open.
+HELD_OPEN = 32 if _IS_POSIX else 0
+STAGE_PREFIX = ".prunecli-partial-"  # an output X is written as STAGE/new/X, with STAGE in X's own folder
 
 
 class Medium(Protocol):
@@ -44,10 +49,11 @@ class Reopened:
 
     name: Path
     inode: int
-    folder: int | None = None  # for an output: the descriptor of the folder it lies in, which survives a rename
+    published: Path | None = None  # for an output: where it will be once it is finished
 
     def open(self) -> int:
-        descriptor = os.open(self.name, os.O_RDONLY if self.folder is None else os.O_RDWR, dir_fd=self.folder)
+        path = self.name if self.published is None or self.name.exists() else self.published
+        descriptor = os.open(path, (os.O_RDWR if self.published else os.O_RDONLY) | getattr(os, "O_BINARY", 0))
         if os.fstat(descriptor).st_ino != self.inode:
             os.close(descriptor)
             raise InputError(f"{self.name} was replaced while it was in use. Wait until it is written.")
@@ -57,10 +63,34 @@ class Reopened:
 Handle = BinaryIO | Reopened
 
 
+def new_file(path: Path, resources: ExitStack, stays_open: bool = True) -> Handle:
+    if stays_open and HELD_OPEN:
+        return resources.enter_context(path.open("x+b", buffering=0))
+    (path := path.absolute()).touch(exist_ok=False)
+    stage = next((parent for parent in path.parents[1:] if parent.name.startswith(STAGE_PREFIX)), None)
+    published = Path(stage.parent, *path.relative_to(stage).parts[1:]) if stage else path
+    return Reopened(path, path.stat().st_ino, published)
+
+
 class File:
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
         self._fd = -1 if isinstance(handle, Reopened) else handle.fileno()
+        self._seeking = threading.Lock()
+
+    def _read_at(self, descriptor: int, view: memoryview, start: int) -> int:
+        if _IS_POSIX:
+            return os.preadv(descriptor, [view], start)
+        with self._seeking, open(descriptor, "rb", buffering=0, closefd=False) as file:
+            file.seek(start)
+            return file.readinto(view) or 0
+
+    def _write_at(self, descriptor: int, view: memoryview, start: int) -> int:
+        if _IS_POSIX:
+            return os.pwrite(descriptor, view, start)
+        with self._seeking:
+            os.lseek(descriptor, start, os.SEEK_SET)
+            return os.write(descriptor, view)
 
     def _call(self, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
         if not isinstance(self.handle, Reopened):
@@ -87,19 +117,20 @@ class File:
 
     def read(self, start: int, size: int) -> bytes:
         self.storage(start, size)
-        return self._call(os.pread, size, start)
+        self.read_into(start, data := np.empty(size, np.uint8))
+        return data.tobytes()
 
     def read_into(self, start: int, array: Array) -> None:
-        count = self._call(os.preadv, [array.data], start)
-        if count == 0 and array.size:
-            raise InputError(f"{self.handle.name} shrank while it was read. Wait until it is written.")
-        if count < array.nbytes:
-            self.read_into(start + count, array.reshape(-1).view(np.uint8)[count:])
+        rest = array.data.cast("B") if array.size else memoryview(b"")
+        while rest:
+            if not (count := self._call(self._read_at, rest[:_LARGEST_CALL], start)):
+                raise InputError(f"{self.handle.name} shrank while it was read. Wait until it is written.")
+            start, rest = start + count, rest[count:]
 
     def write(self, start: int, data: Array | bytes) -> None:
         rest = memoryview(data if isinstance(data, bytes) else data.data).cast("B")
         while rest:
-            count = self._call(os.pwrite, rest, start)
+            count = self._call(self._write_at, rest[:_LARGEST_CALL], start)
             start, rest = start + count, rest[count:]
 
     def window(self, start: int, size: int, writable: bool) -> Array:

@@ -1,5 +1,6 @@
 """An output being written: a place for every tensor, and the copying of whatever nobody rewrites."""
 
+from prunecli.checkpoint.storage import new_file
 import json
 import os
 import shutil
@@ -100,18 +101,11 @@ def start_writer(
     """`metadata` is for a packed output."""
 
     created: list[Path] = []
-    folder: list[int] = []
 
     def create(file_path: Path) -> Handle:
         file_path.parent.mkdir(parents=True, exist_ok=True)
         created.append(file_path)
-        if len(created) <= HELD_OPEN:
-            return resources.enter_context(file_path.open("x+b", buffering=0))
-        if not folder:
-            folder.append(os.open(path, os.O_RDONLY))
-            resources.callback(os.close, folder[0])
-        file_path.touch(exist_ok=False)
-        return Reopened(file_path.relative_to(path), file_path.stat().st_ino, folder[0])
+        return new_file(file_path, resources, len(created) <= HELD_OPEN)
 
     is_file = form != "folder" and not (form == "same" and checkpoint.folder)
     config = checkpoint.state_dicts[0].config

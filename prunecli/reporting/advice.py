@@ -1,5 +1,7 @@
 """The last lines of `sparsify` and `slim`: what to run next, as a command that works for this checkpoint."""
 
+import os
+import subprocess
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +27,7 @@ def recovery_advice(job: Job[Section], record: Mapping[str, Any]) -> str:
         words += ["--key", key] if key and destination.form == "same" else []
         # A converted output has no --key, which its teacher would need.
         words += ["--train", "DATA", *_loss_words(checkpoint, can_teach=not key or destination.form == "same")]
-        training = shlex.join(words)
+        training = (subprocess.list2cmdline if os.name == "nt" else shlex.join)(words)
     if job.data.calibration is not None:
         return f"If you have training data, more can be won back: {training}"
     return f"{_WARNING} Prune with --calibration SAMPLES, which needs no labels, or train it: {training}"

@@ -1,5 +1,6 @@
 """The last step of `sparsify`: one pass that masks the weights and writes the output."""
 
+from prunecli.checkpoint.storage import new_file
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -53,7 +54,7 @@ def write_masks(job: Job[SparsifySpec], masking: Masking) -> Masked:
     removed = removed_path(result.staged) if settings.keep_removed and result.staged else None
     records, notes = {}, tuple[str, ...]()
     if removed:
-        handle = resources.enter_context(removed.open("x+b", buffering=0))
+        handle = new_file(removed, resources)
         records = lay_out_removed(masking.layers, handle, job.changes_form, masking.replaced)
     outcomes = _mask(job, masking, result.writer, records)
     manifest = _manifest(masking, settings, outcomes)

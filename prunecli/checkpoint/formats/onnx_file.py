@@ -1,5 +1,6 @@
 """An ONNX model's weights as a state dict. The graph says what each one is, and is never changed."""
 
+from prunecli.checkpoint.storage import new_file
 import importlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -116,7 +117,7 @@ def _lay_out(model: Any, stored: list[tuple[Any, Storage]], handle: Handle, reso
     }
     location = data_path(Path(handle.name))
     if external:
-        data = File(resources.enter_context(location.open("x+b", buffering=0)))
+        data = File(new_file(location, resources))
         placed |= _placed_in(data, [storage for _, storage in external])
         data.reserve(max(placed[storage].start + storage.size for _, storage in external))
 
