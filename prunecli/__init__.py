@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from prunecli.results import Report
     from prunecli.training.masks import keep_sparse
     from prunecli.training.penalty import bn_penalty
+    from prunecli.training.yolo_trainer import YOLOTrainer as YOLOTrainer
 
 __all__ = [
     "InputError",
@@ -37,6 +38,8 @@ _HOMES = {"Report": "results", "bn_penalty": "training.penalty", "keep_sparse": 
 
 
 def __getattr__(name: str) -> Any:
+    if name == "YOLOTrainer":  # not in `__all__`, since it needs an extra
+        return import_module("prunecli.training.yolo_trainer").YOLOTrainer
     if name not in __all__:
         raise AttributeError(f"module 'prunecli' has no attribute '{name}'")
     return getattr(import_module(f"prunecli.{_HOMES.get(name, f'commands.{name}')}"), name)

@@ -53,6 +53,7 @@ class Job(Config[C]):
             by_reason.setdefault(reason, []).append(name)
         notes = ["Optimizer state was dropped: it no longer matches the weights."] * (STALE_OPTIMIZER in by_reason)
         notes += [f"Left out ({reason}): {some_of(names, 12)}." for reason, names in by_reason.items()]
+        notes += ["The adapter was merged into its base model."] * bool(self.checkpoint.origins)
         return replace(
             report,
             command=self.command,

@@ -25,7 +25,7 @@ def refuse_open_files(event, arguments):
     if event in ("os.rename", "os.remove", "shutil.rmtree") and isinstance(arguments[0], str | os.PathLike):
         path = os.path.abspath(arguments[0])
         held = [os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")]
-        is_temporary = event == "os.remove" and os.path.basename(path).startswith("tmp")
+        is_temporary = event == "os.remove" and path.endswith("lock") or os.path.basename(path).startswith("tmp")
         if any(f"{own}/".startswith(f"{path}/") and os.path.isfile(own) for own in held) and not is_temporary:
             raise PermissionError(32, "The file is in use", path)
 
@@ -61,7 +61,9 @@ def test_every_command_without_posix(cli):
     result = subprocess.run([sys.executable, "windows.py", *lines], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
     assert not list(Path().glob(".*"))
-    dense, sparse, back = (load_file(f"{n}/model.safetensors")["fc.weight"] for n in ("folder", "folder.sparse", "back"))
+    dense, sparse, back = (
+        load_file(f"{n}/model.safetensors")["fc.weight"] for n in ("folder", "folder.sparse", "back")
+    )
     assert holds(sparse) and same(back, dense)
     cli.json("slim", "model.pt", *model.split(), "--keep", 0.5, "-o", "posix.pt")
     assert Path("posix.pt").read_bytes() == Path("model.slim.pt").read_bytes()

@@ -9,7 +9,7 @@ import torch
 from prunecli.calibrate.samples import Samples
 from prunecli.data.source import Data
 from prunecli.models.model import Model
-from prunecli.training.task import named_outputs
+from prunecli.training.batches import named_outputs
 
 # What the largest score along the output's class axis stands for. None where it is known to stand for nothing.
 Prediction = Literal["class", "token", "sequence", "unknown"] | None
@@ -19,7 +19,7 @@ _FEWEST_SAMPLES, _FEWEST_TOKENS = 20, 500
 def prediction_of(model: Model, data: Data) -> Prediction:
     """An embedding or a regression has a largest element too, which means nothing."""
     task = model.info.task if model.info.library == "transformers" else data.task or model.info.task
-    if "regression" in (task, data.task):
+    if "regression" in (task, data.task) or data.task == "features" or model.info.detector:
         return None
     if data.is_windows or "language" in (task, data.task):
         return "token"

@@ -66,7 +66,7 @@ def make_context(job: Job[PruningSpec], model: Model) -> Context:
     require_plain_weights(model.module)
     effort, seed = EFFORTS[job.settings.effort], job.settings.seed or 0
     with computing(model):
-        data = open_data(job.data.calibration, model, job.data, job.resources, is_labelled=False)
+        data = open_data("calibration", model, job.data, job.resources)
         require_familiar(model, data, job.data, must_be_typical=True)
         samples = draw(data, job.data.samples, job.data.batch_size, effort, seed)
         profile = profile_model(model, samples, job.model)

@@ -17,8 +17,8 @@ from prunecli.calibrate.augmentation import varied_images, varied_text
 from prunecli.calibrate.effort import Effort
 from prunecli.data.source import Data, Indices, derive_seed, seed_everything
 from prunecli.models.inputs import Inputs, as_inputs, map_tensors, tensors_in
+from prunecli.training.batches import split
 from prunecli.training.evaluation import sample_count
-from prunecli.training.task import split
 from prunecli.usercode import blame
 
 _SAMPLES, _TOKENS = 256, 16_384  # taken by default

@@ -48,7 +48,7 @@ def open_samples(
 def _with_samples(model: "Model", context: "Context | None", comparison: Comparison | None) -> "Model":
     from prunecli.calibrate.samples import first_samples, inputs_of
     from prunecli.data.source import in_order, own_randomness
-    from prunecli.models.inputs import Inputs
+    from prunecli.models.inputs import Inputs, tensors_in
     from prunecli.training.evaluation import placement, to_device
 
     if context:
@@ -59,4 +59,7 @@ def _with_samples(model: "Model", context: "Context | None", comparison: Compari
     else:
         return model
     args, kwargs = to_device(first_samples(inputs, _VERIFYING_SAMPLES).values, *placement(model.module))
+    shapes = [(1, *tensor.shape[1:]) for tensor in tensors_in((args, kwargs))]
+    if not model.can_run:  # the data says what --input-shape would
+        model = replace(model, shapes=shapes, record={**model.record, "input_shape": shapes})
     return replace(model, samples=Inputs(args, {**kwargs, **model.info.options}))

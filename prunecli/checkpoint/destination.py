@@ -1,7 +1,5 @@
 """Where an output goes, and getting it there whole or not at all."""
 
-from prunecli.checkpoint.locks import Busy, locked
-from prunecli.checkpoint.storage import STAGE_PREFIX
 import os
 import shutil
 import tempfile
@@ -13,7 +11,9 @@ from typing import Literal
 
 from prunecli.checkpoint import hub
 from prunecli.checkpoint.formats.folder import is_foreign
+from prunecli.checkpoint.locks import Busy, locked
 from prunecli.checkpoint.ownership import foreign_part
+from prunecli.checkpoint.storage import STAGE_PREFIX
 from prunecli.checkpoint.table import Checkpoint, data_path
 from prunecli.errors import ExhaustedError, InputError, PruneError, exhaustion
 
@@ -69,7 +69,9 @@ def choose_export(checkpoint: Checkpoint, output: str | None, packs: bool, adds_
     else:
         path = Path(output).expanduser()
         form = (_FORMS | _GRAPHS).get(path.suffix.lower())
-        if output.endswith(("/", os.sep)) or (form is None and not is_foreign(path.name) and path.suffix != ".mlpackage"):
+        if output.endswith(("/", os.sep)) or (
+            form is None and not is_foreign(path.name) and path.suffix != ".mlpackage"
+        ):
             form = "folder"
     if form is None:
         raise InputError(
@@ -83,6 +85,7 @@ def choose_export(checkpoint: Checkpoint, output: str | None, packs: bool, adds_
 
 
 def _default_path(checkpoint: Checkpoint, source: Path, tag: str) -> Path:
+    source = next(iter(checkpoint.origins), source)
     if checkpoint.source.startswith(hub.SCHEME):
         return Path(f"{hub.model_name(checkpoint.source)}.{tag}")
     return tagged(source if source.name not in ("", "..") else source.resolve(), tag, source.is_dir())
@@ -95,12 +98,11 @@ def tagged(path: Path, tag: str, is_folder: bool) -> Path:
 
 
 def check_replaceable(path: Path, checkpoint: Checkpoint, force: bool) -> None:
-    if checkpoint.path is not None:
-        target = path.resolve()
-        inputs = [checkpoint.path, *checkpoint.paths]
+    for source in filter(None, (checkpoint.path, *checkpoint.origins)):
+        target, inputs = path.resolve(), [source, *checkpoint.paths]
         if path.exists() and any(map(path.samefile, inputs)):
             raise InputError(f"The output {path} is the input, which is never changed. Choose another with -o.")
-        places = [source.resolve() for source in inputs] + [checkpoint.path.parent.resolve() / checkpoint.path.name]
+        places = [own.resolve() for own in inputs] + [source.parent.resolve() / source.name]
         inside = (target, path.parent.resolve() / path.name)
         if any(place.is_relative_to(target) for place in places) or any(
             candidate.is_relative_to(places[0]) for candidate in inside
@@ -146,7 +148,10 @@ def staging(beside: Path) -> Iterator[Path]:
     try:
         parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(parent)
-        with tempfile.TemporaryDirectory(prefix=STAGE_PREFIX, dir=parent) as name, locked(Path(name, "lock")) as is_held:
+        with (
+            tempfile.TemporaryDirectory(prefix=STAGE_PREFIX, dir=parent) as name,
+            locked(Path(name, "lock")) as is_held,
+        ):
             if is_held:  # without a lock, nothing could tell later that it was abandoned
                 Path(name, "started").touch()
             yield Path(name)

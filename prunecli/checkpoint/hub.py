@@ -1,14 +1,16 @@
-"""`hf://org/name[/subfolder][@revision]` to a folder in the Hugging Face cache."""
+"""`hf://org/name[/subfolder][@revision]` to a folder in the Hugging Face cache, and loading from one."""
 
 import glob
+import logging
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from prunecli.checkpoint.formats.folder import FOREIGN, holds_weights, is_foreign
 from prunecli.errors import InputError, PruneError, raise_if_exhausted, some_of
+from prunecli.usercode import require_package
 
 SCHEME = "hf://"
 _PICKLED = re.compile(r".+\.(bin|pt|pth|ckpt)(\.index(\.\w+)?\.json)?")
@@ -106,3 +108,24 @@ def _unwanted(name: str, names: Sequence[str]) -> str | None:
 def _stem(name: str) -> str:
     """Equal for `model-00001-of-00002.safetensors` and `pytorch_model.bin`."""
     return re.sub(r"pytorch_|-\d+-of-\d+", "", name.partition(".")[0])
+
+
+def names_hub_code(value: Any, key: str = "") -> bool:
+    if isinstance(value, Mapping):
+        return any(names_hub_code(item, f"{key}.{name}") for name, item in value.items())
+    return "implementation" in key and "/" in str(value)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers' load report would call a slimmed layer a mismatch."""
+    log = require_package("transformers", "text").utils.logging
+    level, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity(logging.ERROR)
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if had_bars:
+            log.enable_progress_bar()

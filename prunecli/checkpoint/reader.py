@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from prunecli.checkpoint import hub, manifest
+from prunecli.checkpoint import adapter, hub, manifest
 from prunecli.checkpoint.formats.detect import open_weights
 from prunecli.checkpoint.formats.folder import is_data, read_folder
 from prunecli.checkpoint.table import Checkpoint, StateDict
@@ -30,7 +30,10 @@ def open_checkpoint(source: Source, key: str | None, resources: ExitStack, quiet
     path, not_fetched = hub.download(name, quiet) if name.startswith(hub.SCHEME) else (Path(name).expanduser(), {})
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
         raise InputError(f"{name} does not exist.{_hint(name, path)}")
-    if path.is_dir():
+    if adapter.is_adapter(path):
+        folder, base = adapter.merged(path, resources, quiet)
+        checkpoint = replace(read_folder(name, folder, resources), origins=(path, base))
+    elif path.is_dir():
         checkpoint = read_folder(name, path, resources)
     else:
         file = open_weights(path, resources)

@@ -1,10 +1,10 @@
 """Where tensors' bytes lie: files and memory, addressed by position so that threads can share them."""
 
-from contextlib import ExitStack
 import mmap
 import os
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, TypeVar

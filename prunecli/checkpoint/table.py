@@ -109,6 +109,7 @@ class WeightsFile:
     data_files: tuple[Path, ...] = ()  # that hold an ONNX model's weights
     optimizers: tuple[OptimizerState, ...] = ()
     classes: tuple[str, ...] = ()  # of a checkpoint that saved its `classes` or `class_to_idx`
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # for the model's constructor
     revised_size: int | None = None
 
 
@@ -125,6 +126,7 @@ class Checkpoint:
     unread: tuple[str, ...] = ()  # those of them that hold weights in a form that prunecli does not read
     optimizer_files: Mapping[Path, Sequence[OptimizerState]] = field(default_factory=dict)  # among the side files
     manifest: Manifest | None = None
+    origins: tuple[Path, ...] = ()  # if `path` is scratch space: the adapter and the base model merged into it
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor]]:
         for state_dict in self.state_dicts:

@@ -1,8 +1,6 @@
 """An output being written: a place for every tensor, and the copying of whatever nobody rewrites."""
 
-from prunecli.checkpoint.storage import new_file
 import json
-import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -21,7 +19,7 @@ from prunecli.checkpoint.formats.torch_pickle import state_dict_node, tensor_nod
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.ownership import fingerprint
 from prunecli.checkpoint.pieces import piece_work
-from prunecli.checkpoint.storage import HELD_OPEN, Handle, Reopened, Storage, in_memory
+from prunecli.checkpoint.storage import HELD_OPEN, Handle, Storage, in_memory, new_file
 from prunecli.checkpoint.table import Checkpoint, StateDict
 from prunecli.checkpoint.tensor import Box, Tensor, byte_view, contiguous
 from prunecli.errors import InputError, some_of

@@ -19,7 +19,7 @@ from prunecli.reporting.describe import describe
 from prunecli.reporting.pages import check_pages, write_pages
 from prunecli.reporting.pictures import pictures_of
 from prunecli.results import Check, Report
-from prunecli.training.validation import compare
+from prunecli.training.validation import Comparison, compare
 
 if TYPE_CHECKING:
     from prunecli.models.model import Model
@@ -62,10 +62,12 @@ def report(
             settings = replace(settings, include=(), exclude=(), parameters=(), axes={})
         model = optional_model(job, job.data.val is not None or (is_timed and not opened.is_onnx))
         other = _open_baseline(job, model, is_timed)
-        result, dense = _measure(job, opened, model, settings), None
+        first = compare(job, other[1]) if other else None
+        result, dense = _measure(job, opened, model, settings, compare(job, model, first or False)), None
         if other:
-            dense = other[0], _measure(job, *other, ReportSpec())
-            result = replace(result, before=dense[1].totals, metrics_before=dense[1].metrics)
+            dense = other[0], _measure(job, *other, ReportSpec(), first)
+            shared = {name: value for name, value in (dense[1].metrics or {}).items() if name in (result.metrics or ())}
+            result = replace(result, before=dense[1].totals, metrics_before=shared or dense[1].metrics)
         if is_timed:
             from prunecli.deploy.latency import measure_latency
 
@@ -88,12 +90,15 @@ def _open_baseline(
     opened = open_counterpart(source, job.settings.key, job.resources)
     if not (model or is_timed) or (opened.is_onnx and job.data.val is None):
         return opened, None
-    return opened, model_of(opened, source, borrowed_settings(opened, job.model, model) if model else job.model)
+    settings = borrowed_settings(opened, job.model, model) if model else job.model
+    return opened, model_of(opened, source, settings, only_runs=True)
 
 
-def _measure(job: Job[ReportSpec], opened: Checkpoint, model: "Model | None", settings: ReportSpec) -> Report:
+def _measure(
+    job: Job[ReportSpec], opened: Checkpoint, model: "Model | None", settings: ReportSpec, scores: Comparison | None
+) -> Report:
     opened, macs, notes = with_model(opened, model)
-    result, scores = describe(opened, job.quiet, settings), compare(job, model)
+    result = describe(opened, job.quiet, settings)
     if opened.unread:
         notes += (f"Not measured, since prunecli cannot read their weights: {some_of(opened.unread)}.",)
     return replace(

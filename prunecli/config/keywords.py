@@ -28,6 +28,8 @@ class _CommonKeywords(ModelKeywords, total=False):
 class ReadingKeywords(_CommonKeywords, total=False):
     val: Any  # a data reference, a Dataset or a DataLoader
     classes: PathLike | Sequence[str] | None
+    columns: str | Mapping[str, str] | None
+    ignore_label: int | None
     seq_len: int | None
     batch_size: int | None
     metric: str | Callable[..., Any] | None

@@ -13,7 +13,7 @@ from prunecli.config.values import CODE, LIST, PATH, SettingError, at_least, one
 from prunecli.pattern import MaskFunction
 
 SLIM_TARGETS = ("keep", "macs", "params", "cfg")
-_DATA_KINDS = "An image folder, .npz, .safetensors, .txt, .jsonl, or file.py:function."
+_DATA_KINDS = "A folder of images or audio, a data.yaml, a table, a text, arrays, or file.py:function."
 _GLOB = "a glob on tensor or module names, or type:Linear. Repeatable."
 
 # A type's annotations are the checks on its value, and marks that say how a spec file writes it.
@@ -222,8 +222,14 @@ class ModelSpec(Settings):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ValidationData(Settings):
-    val: Dataset = flag("DATA", f"Data to score on. {_DATA_KINDS}")
+    val: Dataset = flag("DATA", f"Data to score on; without labels, against the dense model. {_DATA_KINDS}")
     classes: Annotated[Any, PATH] = flag("FILE", "The class names in output order.")
+    columns: Annotated[Any, values.columns] = flag(
+        "ROLE=NAME,...", "Which columns or keys hold what, as text=sentence,label=y, where their names do not tell."
+    )
+    ignore_label: Annotated[int | None, at_least(0, below=1 << 16)] = flag(
+        "N", "The value of a mask's pixels that have no class. Default: 255."
+    )
     seq_len: Annotated[int | None, at_least(2)] = flag("N", "Tokens in a window of text. Default: 512.")
     batch_size: Count = flag("N", "Samples in a batch.", short="-b")
     metric: Annotated[Function, values.code] = flag("CODE", "Your own score, as file.py:function.")
@@ -236,7 +242,9 @@ class ValidationData(Settings):
 @dataclass(frozen=True, eq=False, repr=False)
 class CalibrationData(Settings):
     calibration: Dataset = flag("DATA", f"Unlabelled samples to repair the pruned model with. {_DATA_KINDS}")
-    samples: Count = flag("N", "How many of them to use. Default: 256, or 16,384 tokens; 4x that at best effort.")
+    samples: Count = flag(
+        "N", "How many of them to use. Default: 256, or 16,384 tokens; more for slim's short lines and at best effort."
+    )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -246,10 +254,11 @@ class TrainingData(Settings):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DataSpec(CalibrationData, ValidationData, TrainingData):
-    task: Annotated[str | None, one_of("classification", "language", "regression")] = None
+    task: Annotated[str | None, one_of("classification", "language", "regression", "features")] = None
     output: str | None = None
     workers: Annotated[int | None, at_least(0)] = None
     tokenizer: File = None
+    sample_rate: Count = None
     size: Count = None
     resize: Count = None
     interpolation: Annotated[str | None, one_of("bilinear", "bicubic", "nearest", "lanczos")] = None

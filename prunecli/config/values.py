@@ -52,6 +52,23 @@ def cut_kinds(value: Any) -> list[str]:
     return kinds
 
 
+def column_map(value: Any) -> dict[str, str]:
+    """`text=sentence,label=y`, or a mapping."""
+    pairs = (
+        value.items()
+        if isinstance(value, Mapping)
+        else (p.partition("=")[::2] for p in str(value or "").split(",") if p)
+    )
+    columns = {str(role).strip(): str(name).strip() for role, name in pairs}
+    if not all((*columns, *columns.values())):
+        raise SettingError("columns", f"is {value!r:.60}. Give each role its column, as in text=sentence,label=y.")
+    return columns
+
+
+def columns(key: str, value: Any) -> None:
+    column_map(value)
+
+
 def cut(key: str, value: Any) -> None:
     cut_kinds(value)
 

@@ -1,102 +1,114 @@
-"""`.npz` and `.safetensors` files with `x` and optionally `y`."""
+"""Arrays in memory as a model's inputs: their checks, layout and scale."""
 
-import inspect
-import zipfile
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
-from prunecli.config.schema import DataSpec
+from prunecli.checkpoint.tensor import Shape
+from prunecli.data.array_files import Array, load_arrays
+from prunecli.data.padding import IGNORED, padded
 from prunecli.data.preprocessing import preprocessing_for
+from prunecli.data.request import Request
 from prunecli.data.source import Data, Indices, batch_size_for, checksum_of
-from prunecli.errors import InputError, some_of
-from prunecli.models.info import trained_statistics
-from prunecli.models.model import Model
+from prunecli.errors import InputError
+from prunecli.models.info import first_layer, trained_statistics
+
+Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
-def read_arrays(path: Path, model: Model, settings: DataSpec) -> Data:
-    arrays, unused = _load(path)
-    x, y = arrays["x"], arrays.get("y")
-    if inputs := [
-        name
-        for name in list(inspect.signature(model.module.forward).parameters)[1:]
-        if name in unused and name != "labels"
-    ]:
-        raise InputError(
-            f"{path} has {some_of(inputs)}, which the model takes, but only `x` can be read from such a file. "
-            "Give a Dataset of dicts as file.py:function."
-        )
-    if not x.ndim or not len(x):
-        raise InputError(f"{path} has no samples. Save `x` with one row for each.")
-    if y is not None and y.shape[:1] != x.shape[:1]:
-        raise InputError(f"{path} has x of shape {list(x.shape)} but y of {list(y.shape)}. Give each sample a y.")
-    for name, array in arrays.items():
-        if array.is_floating_point() and array.numel() and not torch.stack(array.aminmax()).isfinite().all():
-            row = int((~array.isfinite()).reshape(len(array), -1).any(1).nonzero()[0])
-            raise InputError(f"{path} has NaN or infinity in {name}, first in sample {row}. Clean the data.")
+def read_arrays(request: Request) -> Data:
+    inputs, labels, notes = load_arrays(request)
+    data = from_arrays(request, inputs, labels)
+    return replace(data, notes=data.notes + notes)
 
-    expected = model.shapes[0][1:] if model.shapes else x.shape[1:]
-    if [n for n in expected if n != 1] == [n for n in x.shape[1:] if n != 1]:
-        x = x.reshape(len(x), *expected)  # a single channel is often left out
-    is_tokens = not x.is_floating_point() and model.info.takes_tokens
-    convert, guess = (torch.Tensor.long, None) if is_tokens else _conversion(path, x, model, settings)
-    y = y if y is None or y.is_floating_point() else y.long()
 
-    def fetch(indices: Indices, seed: int | None) -> tuple[torch.Tensor, torch.Tensor | None]:
-        rows = torch.from_numpy(np.ascontiguousarray(indices))
-        return convert(x[rows]), None if y is None else y[rows]
+def from_arrays(request: Request, inputs: Mapping[str, Array], y: Array | None) -> Data:
+    path, model = request.path, request.model
+    count = _checked_count(request, {**inputs, **({} if y is None else {"y": y})})
+    arrays, converters, guesses = {}, dict[str, Convert](), []
+    for index, (name, x) in enumerate(inputs.items()):
+        is_main = not index or x[0].ndim == next(iter(inputs.values()))[0].ndim > 1  # as the second of two images is
+        expected = model.shapes[index][1:] if index < len(model.shapes) and is_main else None
+        arrays[name] = _laid_out(x, expected, first_layer(model.module)) if is_main and torch.is_tensor(x) else x
+        if not x[0].is_floating_point() and (model.info.takes_tokens or not is_main):
+            converters[name] = torch.Tensor.long if x[0].dtype != torch.bool else torch.Tensor.bool
+        else:
+            converters[name], guess = _conversion(request, arrays[name]) if is_main else (torch.Tensor.float, None)
+            guesses += [guess] if guess else []
+    first = next(iter(arrays.values()))
+    is_tokens = converters[next(iter(arrays))] is torch.Tensor.long
+    y = y.long() if torch.is_tensor(y) and not y.is_floating_point() else y
 
-    notes = [f"The bytes in {path.name} were {guess}; --divide-by changes that."] * bool(guess)
-    notes += [f"Only x and y of {path.name} were read, not {some_of(unused)}."] * bool(unused)
+    def fetch(indices: Indices, seed: int | None) -> tuple[Any, torch.Tensor | None]:
+        batch = {name: converters[name](_rows(x, indices)) for name, x in arrays.items()}
+        if "input_ids" in batch and "attention_mask" not in batch and not torch.is_tensor(first):
+            batch["attention_mask"] = padded([torch.ones_like(first[index]).long() for index in indices.tolist()])
+        targets = None if y is None else _rows(y, indices, 0 if y[0].is_floating_point() else IGNORED)
+        return batch if len(batch) > 1 else next(iter(batch.values())), targets
+
     return Data(
         str(path),
-        len(x),
+        count,
         fetch,
-        batch_size=16 if is_tokens else batch_size_for(x[0].numel()),
-        targets=y,
-        guesses_scale=bool(guess),
-        checksum=partial(checksum_of, arrays),
-        notes=notes,
+        batch_size=16 if is_tokens else batch_size_for(first[0].numel()),
+        targets=y if torch.is_tensor(y) else None,
+        guesses_scale=bool(guesses),
+        checksum=partial(checksum_of, [*inputs.values(), y]),
+        notes=[f"The bytes in {path.name} were {guess}; --divide-by changes that." for guess in guesses[:1]],
     )
 
 
-def _conversion(
-    path: Path, x: torch.Tensor, model: Model, settings: DataSpec
-) -> tuple[Callable[[torch.Tensor], torch.Tensor], str | None]:
+def _rows(array: Array, indices: Indices, filler: int = 0) -> torch.Tensor:
+    if torch.is_tensor(array):
+        return array[torch.from_numpy(np.ascontiguousarray(indices))]
+    return padded([array[index] for index in indices.tolist()], filler)
+
+
+def _checked_count(request: Request, arrays: Mapping[str, Array]) -> int:
+    path, counts = request.path, {n: len(a) if getattr(a, "ndim", 1) else 0 for n, a in arrays.items()}
+    first, count = next(iter(counts.items()))
+    if not count:
+        raise InputError(f"{path} has no samples. Save `x` with one row for each.")
+    for name, array in arrays.items():
+        if counts[name] != count:
+            raise InputError(
+                f"{path} has {count} rows of {first} but {counts[name]} of {name}. Give each sample a {name}."
+            )
+        parts: Sequence[torch.Tensor] = [array] if torch.is_tensor(array) else array
+        if any(p.is_floating_point() and p.numel() and not torch.stack(p.aminmax()).isfinite().all() for p in parts):
+            row = next(index for index in range(count) if not array[index].isfinite().all())
+            raise InputError(f"{path} has NaN or infinity in {name}, first in sample {row}. Clean the data.")
+    return count
+
+
+def _laid_out(x: torch.Tensor, expected: Shape | None, first: Any) -> torch.Tensor:
+    """With the channels first, and an axis for them even if there is only one."""
+    if expected is not None and [n for n in expected if n != 1] == [n for n in x.shape[1:] if n != 1]:
+        return x.reshape(len(x), *expected)
+    rank = len(expected) if expected else len(getattr(first, "kernel_size", ())) + 1
+    channels = expected[0] if expected else getattr(first, "in_channels", None)
+    if x.ndim == rank + 1 > 2 and x.shape[-1] == channels != x.shape[1]:
+        return x.movedim(-1, 1)
+    return x[:, None] if x.ndim == rank > 1 and channels == 1 else x
+
+
+def _conversion(request: Request, x: Array) -> tuple[Convert, str | None]:
     """From rows of `x` to the model's input, and what that does if it is only a guess."""
-    is_bytes = x.dtype == torch.uint8 and (settings.divide_by is not None or x.max() > 1)
-    if is_bytes and x.ndim == 4 and x.shape[1] in (1, 3):
-        steps = preprocessing_for(replace(model, shapes=[tuple(x.shape)]), settings)
+    model, settings = request.model, request.settings
+    is_bytes = torch.is_tensor(x) and x.dtype == torch.uint8 and (settings.divide_by is not None or x.max() > 1)
+    if is_bytes and x[0].ndim == 3 and len(x[0]) in (1, 3):
+        steps = preprocessing_for(replace(model, shapes=[(1, *x[0].shape)]), settings)
         guess = None if steps.is_recorded else "scaled to between 0 and 1"
         return lambda rows: steps.normalise(rows.permute(0, 2, 3, 1).numpy()), guess
     if settings.divide_by is not None or not is_bytes:
-        return lambda rows: rows.float().div_(settings.divide_by or 1), None
+        return lambda rows: rows.float().contiguous().div_(settings.divide_by or 1), None
     if not trained_statistics(model.module, model.copies[0].keys):  # which would show a wrong scale
         raise InputError(
-            f"{path} holds bytes that are not images, so their scale is unknown. "
+            f"{request.path} holds bytes that are not images, so their scale is unknown. "
             "Add --divide-by 1 if the model takes them as they are, or --divide-by 255."
         )
     return torch.Tensor.float, "taken as they are"
-
-
-def _load(path: Path) -> tuple[dict[str, torch.Tensor], list[str]]:
-    """`x` and `y`, and the names of the rest."""
-    try:
-        if path.suffix == ".npz":
-            with np.load(path, allow_pickle=False) as archive:
-                names = list(archive)
-                arrays = {name: torch.from_numpy(archive[name]) for name in ("x", "y") if name in names}
-        else:
-            names = list(arrays := load_file(path))
-    except (ValueError, TypeError, EOFError, OSError, zipfile.BadZipFile, zlib.error, SafetensorError) as error:
-        raise InputError(f"Cannot read {path} as arrays of numbers ({error}). Save it again.") from error
-    if "x" not in names:
-        raise InputError(f"{path} has {some_of(names) or 'nothing'} but no `x`. Name the inputs x and the labels y.")
-    return {name: arrays[name] for name in ("x", "y") if name in arrays}, [n for n in names if n not in ("x", "y")]

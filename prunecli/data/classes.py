@@ -25,7 +25,7 @@ def class_folders(folder: Path) -> list[str]:
 
 
 def find_classes(folder: Path, folders: Sequence[str], model: Model, settings: DataSpec) -> Classes:
-    lines = _class_list(settings.classes) if settings.classes else []
+    lines = class_list(settings.classes) if settings.classes else []
     # A line may describe its class after the name, as in "n01440764 tench".
     known = {line.split()[0]: i for i, line in enumerate(lines)} | {line: i for i, line in enumerate(lines)}
     known = known or model.labels
@@ -62,7 +62,7 @@ def _require_one_order(folder: Path, names: Sequence[str]) -> None:
         )
 
 
-def _class_list(given: str | Sequence[str]) -> list[str]:
+def class_list(given: str | Sequence[str]) -> list[str]:
     if isinstance(given, str) and ("," not in given or os.path.isfile(given)):  # noqa: PTH113 (a list may be too long)
         try:
             given = Path(given).read_text(encoding="utf-8-sig").splitlines()

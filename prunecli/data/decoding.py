@@ -14,6 +14,8 @@ SUFFIXES = tuple(".jpg .jpeg .jpe .jfif .png .apng .bmp .webp .avif .jp2 .tif .t
 OTHER_SUFFIXES = tuple(".heic .heif .jxl .dcm .exr .hdr .dng .cr2 .nef .arw .svg .psd .tga .nii .nii.gz".split())
 UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 _SMALLEST_CROP = 0.5  # of the area: milder than training from scratch, since the runs are short
+_GREY = 114  # as YOLO pads
+Box = tuple[float, float, float, float]
 
 
 def has_header(path: Path) -> bool:
@@ -46,17 +48,36 @@ def open_image(path: Path, channels: int, for_crop_of: Size | None = None) -> Im
         return file.convert(mode)
 
 
-def random_crop(image: Image.Image, steps: Preprocessing, generator: np.random.Generator) -> Any:
-    """Bytes of shape (height, width, channels), flipped half of the time."""
-    height, width = steps.size
+def random_box(image: Image.Image, size: Size, generator: np.random.Generator) -> tuple[Box, bool]:
+    """What to cut out for training, and whether to flip it."""
+    height, width = size
     area = generator.uniform(_SMALLEST_CROP, 1) * image.width * image.height
     ratio = exp(generator.uniform(-1, 1) * log(4 / 3))
     across = min(sqrt(area * ratio * width / height), image.width)
     down = min(sqrt(area / ratio * height / width), image.height)
     left, top = generator.uniform(0, image.width - across), generator.uniform(0, image.height - down)
-    box = (left, top, min(left + across, image.width), min(top + down, image.height))
-    pixels = np.asarray(image.resize((width, height), Image.Resampling[steps.interpolation.upper()], box))
-    return (pixels[:, ::-1] if generator.random() < 0.5 else pixels).reshape(height, width, -1)
+    return (left, top, min(left + across, image.width), min(top + down, image.height)), generator.random() < 0.5
+
+
+def resized(image: Image.Image, size: Size, interpolation: str, box: Box | None = None, flips: bool = False) -> Any:
+    """An array of shape (height, width, channels)."""
+    pixels = np.asarray(image.resize(size[::-1], Image.Resampling[interpolation.upper()], box))
+    return (pixels[:, ::-1] if flips else pixels).reshape(*size, -1)
+
+
+def letterboxed(
+    image: Image.Image, steps: Preprocessing, generator: np.random.Generator | None = None
+) -> tuple[Any, Box]:
+    """The whole image on a grey ground, and its left, top, width and height as shares of that. A generator scales
+    and moves it at random."""
+    height, width = steps.size
+    scale = min(width / image.width, height / image.height) * (generator.uniform(0.75, 1.25) if generator else 1)
+    across, down = (max(round(side * scale), 1) for side in image.size)
+    shift = generator.uniform(-0.1, 0.1, 2) if generator else (0, 0)
+    left, top = int((width - across) / 2 + shift[0] * width), int((height - down) / 2 + shift[1] * height)
+    ground = Image.new(image.mode, (width, height), (_GREY,) * steps.channels)
+    ground.paste(image.resize((across, down), Image.Resampling[steps.interpolation.upper()]), (left, top))
+    return np.asarray(ground).reshape(height, width, -1), (left / width, top / height, across / width, down / height)
 
 
 def centre_crop(image: Image.Image, steps: Preprocessing, shorter_side: int | None) -> Any:

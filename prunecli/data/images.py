@@ -4,7 +4,6 @@ import os
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import ceil
 from pathlib import Path
@@ -13,25 +12,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from prunecli.config.schema import DataSpec
 from prunecli.data import decoding
 from prunecli.data.classes import Classes, class_folders, find_classes
+from prunecli.data.files import in_threads, names_under
 from prunecli.data.preprocessing import preprocessing_for
+from prunecli.data.request import Request
 from prunecli.data.source import Data, Indices, batch_size_for
 from prunecli.errors import InputError, printable, some_of
-from prunecli.models.model import Model
 from prunecli.usercode import blame
 
 _MAX_CHECKED = 20_000
-_THREADS = 8
 
 
-def read_images(folder: Path, model: Model, settings: DataSpec, is_labelled: bool) -> Data:
-    folders = class_folders(folder) if is_labelled else []
+def read_images(request: Request) -> Data:
+    folder, model, settings = request.path, request.model, request.settings
+    folders = class_folders(folder) if request.wants_labels and not model.info.detector else []
     classes = find_classes(folder, folders, model, settings) if folders else Classes({})
     # Beside class folders, a file has no class.
     unused = [entry.name for entry in os.scandir(folder) if folders and entry.is_file() and entry.name[0] != "."]
-    names = [np.array([os.fsencode(n) for n in _image_names(folder, sub, unused)], "S") for sub in folders or [""]]
+    names = [np.array([os.fsencode(n) for n in image_names(folder, sub, unused)], "S") for sub in folders or [""]]
     files = np.concatenate(names)
     if not len(files):
         raise InputError(f"{folder} holds no images. Give a folder of them, or of one folder for each class.")
@@ -48,8 +47,11 @@ def read_images(folder: Path, model: Model, settings: DataSpec, is_labelled: boo
         """The model's input if its library makes that, and otherwise bytes that are still to be normalised."""
         if seed is not None and augments:
             image = decoding.open_image(path_of(index), steps.channels, steps.size)
-            return decoding.random_crop(image, steps, np.random.default_rng([seed, index]))
+            box, flips = decoding.random_box(image, steps.size, np.random.default_rng([seed, index]))
+            return decoding.resized(image, steps.size, steps.interpolation, box, flips)
         image = decoding.open_image(path_of(index), steps.channels)
+        if steps.transform is None and model.info.detector:
+            return decoding.letterboxed(image, steps)[0]
         if steps.transform is None:
             return decoding.centre_crop(image, steps, settings.resize)
         with blame(f"The model's preprocessing of {path_of(index)}"):
@@ -62,17 +64,15 @@ def read_images(folder: Path, model: Model, settings: DataSpec, is_labelled: boo
                 return read(candidate, seed), candidate
             except decoding.UNREADABLE as error:
                 if seed is None:
-                    raise _unreadable([path_of(candidate)]) from error
+                    raise unreadable([path_of(candidate)]) from error
                 # In training, one bad file must not cost the run: the next image stands in.
                 if (note := f"Skipped the unreadable image {path_of(candidate)}.") not in notes and len(notes) < 20:
                     notes.append(note)
                     print(printable(note), file=sys.stderr)
-        raise _unreadable([path_of(index)])
+        raise unreadable([path_of(index)])
 
     def fetch(indices: Indices, seed: int | None) -> tuple[Any, torch.Tensor | None]:
-        # Pillow releases the GIL while it decodes and resizes, which only large images spend their time on.
-        with ThreadPoolExecutor(min(torch.get_num_threads(), _THREADS)) as pool:
-            images, used = zip(*(pool.map if min(steps.size) > 64 else map)(partial(load, seed), indices), strict=True)
+        images, used = zip(*in_threads(partial(load, seed), indices, is_slow=min(steps.size) > 64), strict=True)
         targets = None if labels is None else torch.from_numpy(labels[list(used)])
         if not torch.is_tensor(images[0]):
             return steps.normalise(np.stack(images)), targets
@@ -86,7 +86,7 @@ def read_images(folder: Path, model: Model, settings: DataSpec, is_labelled: boo
 
     checked = range(0, len(files), ceil(len(files) / _MAX_CHECKED))
     if broken := [path for path in map(path_of, checked) if not decoding.has_header(path)]:
-        raise _unreadable(broken)
+        raise unreadable(broken)
     return Data(
         str(folder),
         len(files),
@@ -102,25 +102,16 @@ def read_images(folder: Path, model: Model, settings: DataSpec, is_labelled: boo
     )
 
 
-def _image_names(folder: Path, subfolder: str, unused: list[str]) -> Iterator[str]:
+def image_names(folder: Path, subfolder: str, unused: list[str]) -> Iterator[str]:
     """The other files' names go to `unused`."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its owner and mode.") from error
-
-    seen = {os.path.realpath(folder)}  # a link may lead back up
-    for parent, folders, names in os.walk(folder / subfolder, onerror=refuse, followlinks=True):
-        seen.add(os.path.realpath(parent))
-        folders[:] = sorted(n for n in folders if n[0] != "." and os.path.realpath(Path(parent, n)) not in seen)
-        inside = "" if Path(parent) == folder else os.path.relpath(parent, folder) + "/"
-        for name in sorted(name for name in names if not name.startswith(".")):
-            if name.lower().endswith(decoding.SUFFIXES):
-                yield inside + name
-            elif name.lower().endswith(decoding.OTHER_SUFFIXES):
-                raise InputError(f"prunecli cannot read images such as {parent}/{name}. Convert them to PNG or JPEG.")
-            else:
-                unused.append(inside + name)
+    for name in names_under(folder, subfolder):
+        if name.lower().endswith(decoding.SUFFIXES):
+            yield name
+        elif name.lower().endswith(decoding.OTHER_SUFFIXES):
+            raise InputError(f"prunecli cannot read images such as {folder / name}. Convert them to PNG or JPEG.")
+        else:
+            unused.append(name)
 
 
-def _unreadable(paths: Sequence[Path]) -> InputError:
+def unreadable(paths: Sequence[Path]) -> InputError:
     return InputError(f"Cannot read the image {some_of(list(map(str, paths)))}. Remove or replace it.")

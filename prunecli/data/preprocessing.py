@@ -1,7 +1,7 @@
 """From images to a model's input: by its library's own transform or processor, else as the spec says."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ class Preprocessing:
     transform: Callable[[Any], torch.Tensor] | None = None  # the library's whole way from a Pillow image
     pad: Callable[[Sequence[Any]], Mapping[str, torch.Tensor]] | None = None  # the same, for images of unequal sizes
     is_recorded: bool = True  # otherwise nothing says how the model's pixels are scaled
+    skips_background: bool = False  # a segmenter whose classes start at a mask's 1
 
 
 def preprocessing_for(model: Model, settings: DataSpec) -> Preprocessing:
@@ -36,7 +37,9 @@ def preprocessing_for(model: Model, settings: DataSpec) -> Preprocessing:
     asked, channels = size if settings.size or model.has_given_shape else None, shape[1] if shape else 3
     with blame("Reading the model's image preprocessing"):
         if model.folder and any((model.folder / name).is_file() for name in _PROCESSOR_FILES):
-            return _hugging_face(model, settings, channels, asked or None)
+            processor = huggingface.load_image_processor(model.folder)
+            steps = _hugging_face(processor, settings, channels, asked or None)
+            return replace(steps, skips_background=bool(getattr(processor, "do_reduce_labels", False)))
         if not size:
             raise InputError("The images' size is unknown. Add --input-shape, such as 1,3,224,224.")
         if recorded := timm.pretrained_cfg(model.module, model.config):
@@ -48,9 +51,10 @@ def preprocessing_for(model: Model, settings: DataSpec) -> Preprocessing:
             "The model has no preprocessor_config.json to say how its images are scaled. "
             "Put that file beside it, or set data.mean and data.std in the spec."
         )
-    normalise = partial(_standardised, *_moments(settings, channels))
-    interpolation = settings.interpolation or "bilinear"
-    return Preprocessing(channels, size, interpolation, normalise, is_recorded=_sets_scale(settings))
+    middle = [0.5] if model.info.library == "diffusers" else None  # its images run from -1 to 1
+    normalise = partial(_standardised, *_moments(settings, channels, middle, middle))
+    is_recorded = _sets_scale(settings) or model.info.library in ("ultralytics", "diffusers")
+    return Preprocessing(channels, size, settings.interpolation or "bilinear", normalise, is_recorded=is_recorded)
 
 
 def _sets_scale(settings: DataSpec) -> bool:
@@ -98,9 +102,7 @@ def _torchvision(preset: Any, settings: DataSpec, channels: int, size: Size, is_
     return Preprocessing(channels, size, transform.interpolation.value, normalise, transform)
 
 
-def _hugging_face(model: Model, settings: DataSpec, channels: int, asked: Size | None) -> Preprocessing:
-    assert model.folder is not None
-    processor = huggingface.load_image_processor(model.folder)
+def _hugging_face(processor: Any, settings: DataSpec, channels: int, asked: Size | None) -> Preprocessing:
     process = partial(processor, return_tensors="pt")
 
     def transform(image: Any) -> torch.Tensor:

@@ -34,7 +34,10 @@ class Data:
     batch_size: int = 32  # what suits samples of this size
     targets: torch.Tensor | None = None  # all of them, where that is cheap, so that they can be checked at once
     model: ModelInfo = field(default_factory=ModelInfo)  # that it was prepared for
-    task: str | None = None  # as the spec names it
+    scoring_batch: int | None = None  # if a larger one would change the scores
+    task: str | None = None  # as the spec names it, or the reader: detection, similarity, generation or ctc
+    tokenizer: Any = None  # that reads what the model writes
+    is_scored_pairs: bool = False  # of texts, so that a real-valued label is a rank
     output: str | None = None  # the key or position of the model's output that the targets are for
     classes: Sequence[str] = ()  # in output order
     guesses_classes: bool = False  # they are folder names, which are the classes only if they are all there

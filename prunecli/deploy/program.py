@@ -19,6 +19,8 @@ from prunecli.errors import InputError, PruneError, raise_if_exhausted, trying
 from prunecli.graph.trace import inference
 from prunecli.models.inputs import Inputs, map_tensors, tensors_in
 from prunecli.models.model import Model
+from prunecli.models.pooling import Pooling
+from prunecli.models.resize import assigned
 from prunecli.training.evaluation import keeping_modes
 from prunecli.usercode import blame
 
@@ -47,8 +49,9 @@ class Program:
 class Plain(nn.Module):
     """Takes only tensors, by position, and returns them in builtin containers."""
 
-    def __init__(self, model: nn.Module, example: Inputs) -> None:
+    def __init__(self, model: nn.Module, example: Inputs, pooling: Pooling | None) -> None:
         super().__init__()
+        self.pooling = pooling
         self.wrapped_model = model
         self.count, self.keys = len(example.args), list(example.kwargs)
         self.constants = [None if _has_tensors(value) else value for value in _flat(example)]
@@ -60,9 +63,11 @@ class Plain(nn.Module):
             _filled(layout, given) if layout else constant
             for layout, constant in zip(self.layouts, self.constants, strict=True)
         ]
-        return _plain(
-            self.wrapped_model(*values[: self.count], **dict(zip(self.keys, values[self.count :], strict=True)))
-        )
+        keywords: dict[str, Any] = dict(zip(self.keys, values[self.count :], strict=True))
+        output = _plain(self.wrapped_model(*values[: self.count], **keywords))
+        if self.pooling and "attention_mask" in keywords:
+            output["sentence_embedding"] = self.pooling(output["last_hidden_state"], keywords["attention_mask"])
+        return output
 
 
 def _flat(inputs: Inputs) -> list[Any]:
@@ -102,11 +107,11 @@ def capture(model: Model) -> Program:
 def _capture(model: Model) -> Program:
     module, tokenizer = model.module.eval(), examples.tokenizer_of(model)
     example = examples.example(model, tokenizer, 2, 0)
-    plain = Plain(module, example).eval()
+    plain = Plain(module, example, model.info.pooling).eval()
 
     def case(inputs: Inputs) -> Case:
         tensors = tuple(tensors_in(inputs.values))
-        with inference():
+        with assigned(module, {}), inference():  # what the model caches for one shape must not reach the export
             return Case(tensors, list(tensors_in(plain(*(tensor.clone() for tensor in tensors)))))
 
     try:
@@ -125,7 +130,7 @@ def _capture(model: Model) -> Program:
         for tensor, varies in zip(tensors, varying, strict=True)
     )
     # Unwrapped, the weights keep their names.
-    with inference():
+    with assigned(module, {}), inference():
         output = example.copy_to(model.device).run(module) if is_dynamic else model.inputs().run(module)
     is_plain = not example.kwargs and all(map(torch.is_tensor, example.args)) and torch.is_tensor(output)
     is_plain = is_plain and all(
@@ -155,6 +160,7 @@ def _capture(model: Model) -> Program:
     with blame("Running the model on its tokenizer's output"):
         cases += map(case, examples.real_pairs(tokenizer, example, len(cases) < 4)) if is_dynamic else ()
     output_names = [str(name) for name in _plain(output)] if isinstance(output, Mapping) else []
+    output_names += ["sentence_embedding"] * (len(output_names) == len(cases[0].outputs) - 1 and bool(plain.pooling))
     return Program(
         exported,
         input_names,

@@ -95,6 +95,7 @@ class Recorder:
         self.roles: dict[Role, dict[Axis, None]] = {"output": {}, "input": {}, "bn": {}, "ln": {}}
         self.sequence: list[Axis | str] = []  # layers, norms and pools as they first ran
         self.sized: list[Sized] = []
+        self.parts: list[tuple[str, Labels]] = []  # by the module whose code cut a tensor into equal ones
         self.attention: list[Labels] = []  # all that reach a product of two activations
         self.products: list[Product] = []
         self.head_strides: dict[int, int] = {}  # as in `Hints`

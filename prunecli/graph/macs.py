@@ -19,7 +19,8 @@ def with_model(checkpoint: Checkpoint, model: "Model | None") -> tuple[Checkpoin
         return checkpoint, None, ()
     from prunecli.graph.trace import trace
 
-    traced = trace(model, with_training=False) if model.can_run else None
+    can_trace = model.can_run and model.info.library != "torchscript"  # its layers take no hooks
+    traced = trace(model, with_training=False) if can_trace else None
     notes = uncounted_notes(traced.uncounted) if traced else ()
     manifest = checkpoint.manifest or Manifest()
     manifest = replace(manifest, model={**manifest.model, **model.record})

@@ -15,9 +15,12 @@ from torch import nn
 
 from prunecli.graph.groups import Graph
 from prunecli.graph.labels import Axis, Labels, labels_in
+from prunecli.models.fit import names_read
+from prunecli.models.model import Model
 from prunecli.models.resize import own_sizes
 
 _SIZE = re.compile(r"dim|size|width|chan|feat|hidden|embd|inner|^d(_|$)")
+_WIDTH = re.compile(r"(?<!head_)dim|width|chan|feat|hidden|inner|planes|filters|^ch?s?[_\d]?$|(^|_)chs?$")
 _COUNT = re.compile(r"head|expert|^n?_?h$")
 _STREAM = re.compile(r"hidden|embe?d|model|^dim$")
 _UNRELATED = re.compile(r"^_|idx|index|layer|_id$|len|window|stride|kernel|patch|top_?k|per_tok|vocab|position|bucket")
@@ -31,9 +34,8 @@ class _Match(NamedTuple):
 Mirrors = Mapping[tuple[str, str], Labels]  # by module and attribute, the channels to whose count it is proportional
 
 
-def find_mirrors(graph: Graph, module: nn.Module) -> Mirrors:
-    """Plain channels have none: code that spells out their count pins them."""
-    recorder = graph.trace.recorder
+def find_mirrors(graph: Graph, model: Model) -> Mirrors:
+    module, recorder = model.module, graph.trace.recorder
     kinds = {kind: graph.marks(g.channels for g in graph.groups if g.kind == kind) for kind in ("channels", "hidden")}
     follows = ~kinds["channels"] | graph.marks([*recorder.recurrent, *_stacked_widths(graph)])
     kinds["hidden"] |= graph.marks(recorder.recurrent)
@@ -68,6 +70,32 @@ def find_mirrors(graph: Graph, module: nn.Module) -> Mirrors:
             found.sort(key=lambda match: kinds["hidden"][match.channels].any() != bool(_STREAM.search(name)))
             if found and follows[found[0].channels].all():
                 mirrors[path, name] = found[0].channels
+    return mirrors if model.info.library == "transformers" else _plain_mirrors(graph, model) | mirrors
+
+
+def _plain_mirrors(graph: Graph, model: Model) -> dict[tuple[str, str], Labels]:
+    """A width of plain channels that only other code reads, such as an exporter or a method that replaces the head.
+
+    If `forward` reads it, it may be a scale, and a class that is built anew would have the old one, so it stays. A
+    pickle keeps its attributes, so there the size of a split's parts follows too.
+    """
+    recorder, mirrors = graph.trace.recorder, {}
+    for path, layer in model.module.named_modules():
+        if type(layer).__module__.startswith("torch."):
+            continue
+        parts = [graph.channel_of[labels] for owner, labels in recorder.parts if owner == path]
+        for name, value in vars(layer).items():
+            if type(value) is not int or value < 2 or _UNRELATED.search(name) or name in own_sizes(layer):
+                continue
+            found = [channels for channels in parts if len(channels) == value]
+            if not (found or _WIDTH.search(name)) or (
+                name in names_read(type(layer)) and not (found and model.is_pickled)
+            ):
+                continue
+            for depth in (1, 2):
+                found = found or [match.channels for match in _widths(graph, layer, depth) if match.size == value]
+            if found and all(np.array_equal(np.sort(channels), np.sort(found[0])) for channels in found):
+                mirrors[path, name] = found[0]
     return mirrors
 
 
@@ -91,10 +119,10 @@ def _counts(graph: Graph) -> dict[str, list[_Match]]:
     return found
 
 
-def _widths(graph: Graph, module: nn.Module) -> Iterator[_Match]:
-    """Of the module's own weights and its children's."""
+def _widths(graph: Graph, module: nn.Module, depth: int = 1) -> Iterator[_Match]:
+    """Of the weights of the module and of those this far below it."""
     recorder = graph.trace.recorder
-    for weight in (weight for own in (module, *module.children()) for weight in own.parameters(recurse=False)):
+    for weight in (weight for name, weight in module.named_parameters() if name.count(".") <= depth):
         for axis in (Axis(recorder.names.get(id(weight), ""), dim) for dim in range(weight.ndim)):
             if axis in recorder.ledger.axes:
                 yield _Match(weight.shape[axis.dim], graph.channels(axis))

@@ -146,6 +146,7 @@ def split(recorder: Recorder, op: Op) -> Dims | list[Dims]:
     if len(set(sizes)) > 1 or 0 in sizes:
         return [_part(recorder, source.dims, axis, slice(*ends)) for ends in pairwise([0, *accumulate(sizes)])]
     dims = _one_of_equal_parts(recorder.ledger, source.dims, axis, len(sizes))
+    recorder.parts += [(recorder.place(), labels) for labels in labels_in(dims[axis])]
     if "split" in op.name:
         recorder.note_sized(dims[axis])
     return dims

@@ -52,7 +52,7 @@ class Verifier:
 
     @cached_property
     def _mirrors(self) -> Mirrors:
-        return find_mirrors(self.graph, self.model.module)
+        return find_mirrors(self.graph, self.model)
 
     def check(self, choice: Choice, sliced: Mapping[str, torch.Tensor] | None = None) -> Failure | None:
         """`sliced` holds the reindexed weights, if the caller has them already."""

@@ -122,9 +122,10 @@ def _materialise(module: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def module_paths(binding: Binding) -> dict[str, str]:
-    """From the path of each module that has weights, or whose children have, to its path in the checkpoint."""
+    """From the path of each module that has weights, or whose descendants have, to its path in the checkpoint."""
     paths = {key.rpartition(".")[0]: saved.rpartition(".")[0] for key, saved in binding.keys.items()}
-    paths = {own.rpartition(".")[0]: saved.rpartition(".")[0] for own, saved in paths.items() if "." in own} | paths
+    for _ in range(max((own.count(".") for own in paths), default=0)):
+        paths = {own.rpartition(".")[0]: saved.rpartition(".")[0] for own, saved in paths.items() if "." in own} | paths
     wrapped = ".parametrizations."
     return {"": ""} | {
         f".{own}".partition(wrapped)[0][1:]: f".{saved}".partition(wrapped)[0][1:] for own, saved in paths.items()

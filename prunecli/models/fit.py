@@ -37,10 +37,10 @@ def check_fit(module: nn.Module, binding: Binding, manifest: Manifest, source: s
     return set() if is_recorded else {own for pairs in sizes for own, saved in pairs if own != saved}
 
 
-def check_constants(module: nn.Module, widths: set[int], source: str) -> None:
+def check_constants(module: nn.Module, widths: set[int], manifest: Manifest, source: str) -> None:
     """A slimmed model keeps its `self.d ** 0.5`, and one that was built narrower does not. The shapes cannot tell."""
-    read = {name for kind in set(map(type, module.modules())) for name in _names_read(kind)} if widths else set()
-    for path, layer in module.named_modules() if widths else ():
+    read = {name for kind in set(map(type, module.modules())) for name in names_read(kind)} if widths else set()
+    for path, layer in (pair for pair in module.named_modules() if widths and pair[0] not in manifest.attributes):
         numbers = dict(_numbers(layer))
         parts = {1, *(value for value in numbers.values() if type(value) is int and value > 0)}
         sizes = {width // count for width in widths for count in parts if width % count == 0 and width > count}
@@ -63,7 +63,7 @@ def _numbers(layer: nn.Module) -> Iterator[tuple[str, Any]]:
         yield from ((key, item) for key, item in named if type(item) in (int, float))
 
 
-def _names_read(kind: type) -> set[str]:
+def names_read(kind: type) -> set[str]:
     """The names in the code of `forward` and of the methods that it names. torch's own layers are resized."""
     names: set[str] = set()
     pending: list[Any] = ["forward"]
@@ -110,14 +110,14 @@ def check_heads(module: nn.Module, binding: Binding, manifest: Manifest, is_slim
         for key in resized(tensors, binding)
         if tensors[key].ndim == 2 and binding.name(key) not in manifest.slimmed
     }
-    for path, layer in module.named_modules() if lost and not manifest.attributes else ():
+    for path, layer in (pair for pair in module.named_modules() if lost and pair[0] not in manifest.attributes):
         own = [f"{path}.{name}".lstrip(".") for name, p in layer.named_parameters() if p.ndim == 2]
         if isinstance(layer, nn.MultiheadAttention):
             is_unclear = not is_slimmed and any(lost.get(key, 0) > 1 for key in own)
         else:
             counts = {name for name, value in vars(layer).items() if name.endswith("heads") and type(value) is int}
             is_narrower = len(own) <= 4 and all(lost.get(key) == 1 for key in own)
-            is_unclear = bool(own and is_narrower and counts & _names_read(type(layer)))
+            is_unclear = bool(own and is_narrower and counts & names_read(type(layer)))
         if is_unclear:
             raise InputError(
                 f"{source} is narrower than the model, and nothing says how many heads {path or 'it'} has. Give its "

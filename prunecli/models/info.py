@@ -1,7 +1,7 @@
 """One description of a model, worked out as it is loaded. Its library's adapter refines it."""
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,12 +10,22 @@ from torch import nn
 
 from prunecli.checkpoint.tensor import Shape
 from prunecli.globs import Named, matching_any
+from prunecli.models.pooling import Pooling
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _FEWEST_UPDATES = 10
 
 # "language" predicts each next token, "generation" writes from an encoder's input, and "features" are embeddings.
-TaskName = Literal["classification", "language", "generation", "regression", "features"]
+TaskName = Literal["classification", "language", "generation", "regression", "features", "detection"]
+
+
+Boxes = dict[str, torch.Tensor]  # of one image: `boxes` as corners in shares of the input, `labels`, perhaps `scores`
+
+
+class Detector(NamedTuple):
+    detect: Callable[[Any, Any], list[Boxes]]  # from the module and a batch's inputs
+    loss: Callable[[Any, Any, Sequence[Boxes]], torch.Tensor]
+    classes: Sequence[int]  # its labels, less any background
 
 
 class Norm(NamedTuple):
@@ -25,7 +35,9 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelInfo:
-    library: Literal["torch", "timm", "torchvision", "transformers"] = "torch"
+    library: Literal["torch", "timm", "torchvision", "transformers", "diffusers", "ultralytics", "torchscript"] = (
+        "torch"
+    )
     task: TaskName | None = None  # None if only the data can tell
     input_shape: Shape | None = None  # that it was made for
     input_name: str | None = None  # the keyword of its main input, if it takes keywords
@@ -34,6 +46,10 @@ class ModelInfo:
     positions: int | None = None  # the longest text that it takes
     options: Mapping[str, Any] = field(default_factory=dict)  # passed with every batch
     labels: Mapping[str, int] = field(default_factory=dict)
+    is_multi_label: bool = False
+    pooling: Pooling | None = None  # of a sentence-transformers folder
+    detector: Detector | None = None
+    further_inputs: Mapping[str, torch.Tensor] = field(default_factory=dict)  # that it needs, for one sample
     blocks: Sequence[str] = ()  # the paths of the units that calibration streams, trains and saves
     norms: Mapping[str, Norm] = field(default_factory=dict)  # by path
 
@@ -48,6 +64,11 @@ def from_structure(module: nn.Module, block_globs: Sequence[str]) -> ModelInfo:
         blocks=find_blocks(module, block_globs),
         norms={path: norm for path, layer in module.named_modules() if (norm := _norm(layer))},
     )
+
+
+def unwrapped(module: Any) -> Any:
+    """In training it may be inside DistributedDataParallel."""
+    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
 
 
 def first_layer(module: nn.Module) -> nn.Module | None:

@@ -82,6 +82,8 @@ def random_inputs(module: Any, info: ModelInfo, shapes: Sequence[Shape], seed: i
     if info.input_name is None:
         return Inputs(tuple(make(shape, first_layer(module)) for shape in shapes))
     kwargs = {info.input_name: make(shapes[0], info.takes_tokens and module.get_input_embeddings())}
+    for name, value in info.further_inputs.items():
+        kwargs[name] = value.repeat_interleave(shapes[0][0], 0).to(weight.dtype if value.is_floating_point() else None)
     if info.has_decoder:
         shape = shapes[-1] if len(shapes) > 1 or info.takes_tokens else (shapes[0][0], 16)
         kwargs["decoder_input_ids"] = make(shape, module.get_decoder().get_input_embeddings())

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from prunecli.checkpoint.formats.folder import is_torchscript
 from prunecli.checkpoint.live import mark_pruned, mark_structure, read_module
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.checkpoint.table import Checkpoint
@@ -19,7 +20,7 @@ from prunecli.config.schema import ModelSpec
 from prunecli.config.values import shapes_of
 from prunecli.errors import InputError
 from prunecli.globs import Named, matching_any
-from prunecli.models.adapters import describe_model, huggingface
+from prunecli.models.adapters import describe_model, diffusers, huggingface, ultralytics
 from prunecli.models.binding import bind, first_names, resized, tensors_of
 from prunecli.models.copies import Bystander, find_bystanders, find_copies
 from prunecli.models.fit import (
@@ -34,7 +35,7 @@ from prunecli.models.fit import (
 from prunecli.models.info import own_matrices
 from prunecli.models.inputs import Inputs, as_inputs
 from prunecli.models.model import Model, saved_values, stand_in
-from prunecli.models.reference import build, find_factory, is_registered, plain_arguments, takes
+from prunecli.models.reference import build, find_factory, is_registered, plain_arguments, saved_arguments, takes
 from prunecli.models.resize import assign, refresh
 from prunecli.models.state import let_layers_resize, load_the_rest
 from prunecli.sparsity.lora import require_base_model
@@ -42,7 +43,11 @@ from prunecli.usercode import blame, importable, load_code
 
 
 def open_model(
-    checkpoint: Checkpoint, settings: ModelSpec, live: nn.Module | None = None, streams: bool = False
+    checkpoint: Checkpoint,
+    settings: ModelSpec,
+    live: nn.Module | None = None,
+    streams: bool = False,
+    only_runs: bool = False,
 ) -> Model:
     """`live` is the module that the checkpoint was read from, which holds its weights already.
 
@@ -68,9 +73,13 @@ def open_model(
         factory = find_factory(reference)
         if takes(factory, "cfg") and "cfg" not in arguments and (saved := checkpoint.cfg):
             arguments["cfg"] = list(saved)
+        if not is_registered(reference) and checkpoint.files:
+            arguments = saved_arguments(factory, checkpoint.files[0].arguments, settings.trust_pickle) | arguments
         if reference == "cfg":
             arguments = _chain_arguments(arguments, shapes, checkpoint.state_dicts[0].tensors)
         module = build(factory, arguments, str(getattr(reference, "__name__", reference)))
+    elif diffusers.is_component(config):
+        module = build(diffusers.factory(config), arguments, str(config["_class_name"]))
     elif "model_type" in config:
         dtype = _stored_dtype(checkpoint)
         empty = huggingface.without_weights(config, dtype) if streams and not arguments else None
@@ -81,8 +90,8 @@ def open_model(
     else:
         require_base_model(checkpoint)
         module = _unpickle(checkpoint, settings.trust_pickle)
-    if isinstance(module, torch.jit.ScriptModule):
-        raise InputError("A TorchScript module cannot be rebuilt. Name the Python class with --model.")
+    if isinstance(module, torch.jit.ScriptModule) and not only_runs:
+        raise InputError("A TorchScript module can be scored and timed, not rebuilt. Name its class with --model.")
 
     restore_removals(module, checkpoint)
     best, *others = bind(module, checkpoint, by_order=reference == "cfg")
@@ -100,7 +109,7 @@ def open_model(
         mark_structure(module, manifest)
         with blame(f"Loading {checkpoint.source} into the model"):
             assign(module, saved_values(module, best, holds_weights, absent))
-        check_constants(module, set() if settings.slimmed or manifest.attributes else lost_widths, checkpoint.source)
+        check_constants(module, set() if settings.slimmed else lost_widths, manifest, checkpoint.source)
         restore_groups(module, manifest)
         if reference is not None and not holds_weights:
             load_the_rest(module, best, checkpoint.source, settings.trust_pickle)
@@ -112,7 +121,7 @@ def open_model(
             )
 
     name = reference if isinstance(reference, str) else None
-    info = describe_model(module, name, config, settings.blocks)
+    info = describe_model(module, name, config, settings.blocks, best.state_dict.folder)
     default = [info.input_shape] if info.input_shape else []
     # A recorded shape other than the default was given in an earlier run.
     is_given = settings.input_shape is not None or bool(shapes and shapes != default)
@@ -267,10 +276,12 @@ def _unpickle(checkpoint: Checkpoint, trusted: bool) -> nn.Module:
     path = pickled.path or checkpoint.path
     place = pickled.place.removeprefix(path.relative_to(checkpoint.path).as_posix()).lstrip(".")
     try:
-        with importable(Path.cwd()), path.open("rb") as file:
-            found = torch.load(file, map_location="cpu", weights_only=False)
+        with importable(Path.cwd()), ultralytics.offline(), path.open("rb") as file:
+            is_script = is_torchscript(path)
+            found = torch.jit.load(file, "cpu") if is_script else torch.load(file, "cpu", weights_only=False)
     except (ImportError, AttributeError) as error:
         where = "Run in the folder that holds it, or name it with --model"
+        where = "Install prunecli's `yolo` extra" if getattr(error, "name", None) == "ultralytics" else where
         raise InputError(f"{checkpoint.source} needs a class that cannot be imported: {error}. {where}.") from error
     for part in place.split(".") if place else ():
         if isinstance(found, list | tuple):

@@ -16,16 +16,26 @@ if TYPE_CHECKING:
 
 
 def model_of(
-    checkpoint: Checkpoint, source: Source, settings: ModelSpec, streams: bool = False, copies_live: bool = False
+    checkpoint: Checkpoint,
+    source: Source,
+    settings: ModelSpec,
+    streams: bool = False,
+    copies_live: bool = False,
+    only_runs: bool = False,
 ) -> "Model":
+    from prunecli.models.adapters import ultralytics
     from prunecli.models.loader import copy_of, open_model
 
     if isinstance(source, str | os.PathLike):
         # A module given as `model=` only describes the architecture; the checkpoint goes into a copy.
-        return open_model(checkpoint, replace(settings, ref=copy_of(settings.ref)), streams=streams)
-    if copies_live:
-        return open_model(checkpoint, replace(settings, ref=copy_of(source), args={}))
-    return open_model(checkpoint, settings, live=source)
+        model = open_model(checkpoint, replace(settings, ref=copy_of(settings.ref)), None, streams, only_runs)
+    elif copies_live:
+        model = open_model(checkpoint, replace(settings, ref=copy_of(source), args={}))
+    else:
+        return open_model(checkpoint, settings, source, only_runs=only_runs)
+    if model.info.library == "ultralytics":
+        ultralytics.prepare(model.module, settings.dtype is None)
+    return model
 
 
 def optional_model(job: Job[Section], is_needed: bool, streams: bool = False) -> "Model | None":
@@ -35,7 +45,7 @@ def optional_model(job: Job[Section], is_needed: bool, streams: bool = False) ->
     if checkpoint.is_onnx and not is_needed:
         return None
     if is_needed or is_described or (settings.trust_pickle and checkpoint.state_dicts[0].modules):
-        return model_of(checkpoint, job.source, settings, streams)
+        return model_of(checkpoint, job.source, settings, streams, only_runs=not streams and job.command != "export")
     if settings.args:
         raise InputError("--model-arg needs a model. Add --model.")
     return None
@@ -65,7 +75,12 @@ def names_its_model(checkpoint: Checkpoint) -> bool:
     config = checkpoint.state_dicts[0].config
     is_mapped = any(str(key).startswith("AutoModel") for key in config.get("auto_map") or ())
     is_recorded = checkpoint.manifest is not None and "ref" in checkpoint.manifest.model
-    return is_recorded or "architecture" in config or ("model_type" in config and not is_mapped)
+    return (
+        is_recorded
+        or "architecture" in config
+        or "_diffusers_version" in config
+        or ("model_type" in config and not is_mapped)
+    )
 
 
 def with_layer_kinds(checkpoint: Checkpoint, model: "Model") -> Checkpoint:

@@ -38,6 +38,20 @@ def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in arguments.items() if is_plain(v) and not _LOADS_SOMETHING.search(name)}
 
 
+def saved_arguments(factory: Factory, saved: Mapping[str, Any], trusted: bool) -> dict[str, Any]:
+    """Those of Lightning's `hyper_parameters` that the user's class takes. Its code may import or open what a text
+    names, so a file that is not trusted gives bare words only."""
+
+    def is_bare(value: Any) -> bool:
+        if isinstance(value, list | tuple | dict):
+            return all(map(is_bare, value.values() if isinstance(value, dict) else value))
+        return trusted or not isinstance(value, str) or re.fullmatch(r"[\w-]*", value) is not None
+
+    parameters = inspect.signature(factory).parameters.values() if saved else ()
+    takes_any = hasattr(factory, "load_from_checkpoint") and any(p.kind == p.VAR_KEYWORD for p in parameters)
+    return {name: value for name, value in saved.items() if (takes_any or takes(factory, name)) and is_bare(value)}
+
+
 def find_factory(reference: str | Factory) -> Factory:
     if not isinstance(reference, str):
         return reference

@@ -1,8 +1,8 @@
 """The last lines of `sparsify` and `slim`: what to run next, as a command that works for this checkpoint."""
 
 import os
-import subprocess
 import shlex
+import subprocess
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +12,6 @@ from prunecli.job import Job
 from prunecli.models.on_demand import names_its_model
 
 _WARNING = "The model now needs recovery. Pruning by itself costs accuracy, often nearly all of it."
-# The Hugging Face heads whose loss `finetune` knows.
-_TRAINABLE = ("ForCausalLM", "LMHeadModel", "ForSequenceClassification", "ForImageClassification")
 
 
 def recovery_advice(job: Job[Section], record: Mapping[str, Any]) -> str:
@@ -26,7 +24,7 @@ def recovery_advice(job: Job[Section], record: Mapping[str, Any]) -> str:
         words = ["prunecli", "finetune", str(destination.path), *_model_words(checkpoint, record, job.model)]
         words += ["--key", key] if key and destination.form == "same" else []
         # A converted output has no --key, which its teacher would need.
-        words += ["--train", "DATA", *_loss_words(checkpoint, can_teach=not key or destination.form == "same")]
+        words += ["--train", "DATA", *["--teacher", checkpoint.source] * (not key or destination.form == "same")]
         training = (subprocess.list2cmdline if os.name == "nt" else shlex.join)(words)
     if job.data.calibration is not None:
         return f"If you have training data, more can be won back: {training}"
@@ -42,10 +40,3 @@ def _model_words(checkpoint: Checkpoint, record: Mapping[str, Any], settings: Mo
         return words if is_known else ["--model", "MODEL"]
     words += ["--model", settings.ref if isinstance(settings.ref, str) else "MODEL"]
     return words + [word for name, value in settings.args.items() for word in ("--model-arg", f"{name}={value}")]
-
-
-def _loss_words(checkpoint: Checkpoint, can_teach: bool) -> list[str]:
-    config = checkpoint.state_dicts[0].config
-    if "model_type" in config and not str((config.get("architectures") or [""])[0]).endswith(_TRAINABLE):
-        return ["--loss", "FILE.py:FUNCTION"]
-    return ["--teacher", checkpoint.source] if can_teach else []

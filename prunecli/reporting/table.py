@@ -7,6 +7,7 @@ from math import prod
 from prunecli.errors import printable, some_of
 from prunecli.reporting.layout import columns, fold, label, mean_density, shape_text, wrap
 from prunecli.reporting.summary import summary_blocks
+from prunecli.reporting.verdict import verdict
 from prunecli.results import GroupReport, LayerWidth, Report, TensorReport
 
 _MAX_ROWS = 60
@@ -28,7 +29,9 @@ def render(report: Report, width: int = 80, verbose: bool = False) -> str:
             _pinned("Not permuted", groups, width, verbose),
         ]
     blocks += summary_blocks(report, width, verbose)
-    blocks += [wrap(note, width) for note in report.notes]
+    # Without a score, the advice on what to do next comes last.
+    notes = [*report.notes, verdict(report)] if report.metrics else [verdict(report), *report.notes]
+    blocks += [wrap(note, width) for note in notes if note]
     blocks.append(check_lines(report, width))
     return "\n\n".join("\n".join(block) for block in blocks if block)
 

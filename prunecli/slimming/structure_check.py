@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
+from prunecli.checkpoint.hub import quietly
 from prunecli.errors import trying
 from prunecli.graph.groups import Group
 from prunecli.graph.probe import in_full_precision
 from prunecli.graph.reindex import Choice, indices_for, reindex
 from prunecli.graph.verification import Verifier, failure_of, is_close
 from prunecli.models.adapters import huggingface_config as configs
-from prunecli.models.adapters.huggingface import quietly
 from prunecli.models.inputs import tensors_in
 from prunecli.models.resize import assigned
 from prunecli.models.streaming import streaming

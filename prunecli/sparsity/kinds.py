@@ -130,6 +130,8 @@ def _kind(key: str, weight: Weight, evidence: _Evidence) -> Kind:
     module = weight.state_dict.modules.get(path)
     if "lora" in key and LORA_FACTOR.search(key):
         return Kind((), dense_because=LORA)
+    if path.endswith("dfl.conv") and shape[0] == 1:
+        return Kind((), dense_because="YOLO's fixed bins for a box's sides")
     if leaf in _ATTENTION and len(shape) == 2:
         return Kind(("MultiheadAttention",), 1)
     if len(shape) == 3 and re.search("expert|moe", path) and (leaf in _EXPERT_STACKS or leaf == "weight"):

@@ -1,12 +1,12 @@
 """The last step of `sparsify`: one pass that masks the weights and writes the output."""
 
-from prunecli.checkpoint.storage import new_file
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from prunecli.checkpoint import output as outputs
 from prunecli.checkpoint.destination import publish
 from prunecli.checkpoint.manifest import Manifest, Pruned
+from prunecli.checkpoint.storage import new_file
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Tensor
 from prunecli.checkpoint.writer import Writer, memory_writer

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from prunecli.checkpoint.formats import safetensors_file
 from prunecli.checkpoint.formats.detect import open_file, reading
 from prunecli.checkpoint.ownership import REMOVED_KEY
 from prunecli.checkpoint.pieces import piece_work
+from prunecli.checkpoint.storage import Handle
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Box, Tensor
 from prunecli.errors import InputError
@@ -40,7 +40,7 @@ def removed_path(checkpoint_path: Path) -> Path:
 
 
 def lay_out_removed(
-    layers: Sequence[Layer], handle: BinaryIO, bare_names: bool, dense: Mapping[str, Tensor]
+    layers: Sequence[Layer], handle: Handle, bare_names: bool, dense: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Where to record each tensor that pruning may change, by its name in the input. `dense` ones are written now."""
     tensors, saved_names = {}, {}

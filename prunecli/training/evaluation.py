@@ -1,25 +1,32 @@
 """Measuring a model on validation data."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from prunecli.data.source import Data, in_order, own_randomness, seed_everything
+from prunecli.data.padding import IGNORED
+from prunecli.data.source import Data, checksum_of, in_order, own_randomness, seed_everything
 from prunecli.errors import InputError
+from prunecli.models.info import ModelInfo
 from prunecli.models.inputs import map_tensors, tensors_in
 from prunecli.progress import progress
+from prunecli.training.batches import split
+from prunecli.training.dense_outputs import DenseOutputs
 from prunecli.training.parallel import World
-from prunecli.training.task import Task, infer_task
+from prunecli.training.tasks.detection import Detection, confident
+from prunecli.training.tasks.imitation import Imitation
+from prunecli.training.tasks.inference import infer_task
+from prunecli.training.tasks.task import Metrics, Task
 from prunecli.usercode import blame
 
-Metrics = dict[str, float]  # the first is the one that counts
 _WHOLE_SET_PARAMETERS = ("batches", "loader", "dataloader", "data")
+_TOKENS = Imitation("scores", ModelInfo())
 
 
 def to_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
@@ -41,7 +48,7 @@ def keeping_modes(module: nn.Module) -> Iterator[None]:
 
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:
-    weight = next(tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.is_floating_point())
+    weight = next((t for t in (*module.parameters(), *module.buffers()) if t.is_floating_point()), torch.empty(0))
     return weight.device, weight.dtype
 
 
@@ -55,6 +62,7 @@ class Evaluator:
     batch_size: int | None = None
     metric: Callable[..., Any] | None = None
     quiet: bool = False
+    dense: DenseOutputs | None = None  # None if there is no other model to compare with
 
     def __call__(self, module: nn.Module, world: World | None = None) -> Metrics:
         """With a world, its processes share the batches."""
@@ -68,34 +76,66 @@ class Evaluator:
             return self._measure(module.eval(), world, advance)
 
     def _measure(self, module: nn.Module, world: World | None, advance: Callable[[int], None]) -> Metrics:
-        device, dtype = placement(module)
+        size, place = self.batch_size or self.data.scoring_batch or self.data.batch_size, placement(module)
 
-        def batches(rank: int = 0, processes: int = 1) -> Iterator[Any]:
-            for batch in in_order(self.data, self.batch_size, rank, processes):
-                yield to_device(batch, device, dtype)
-                advance(processes * (1 if self.data.fetch is None else self.batch_size or self.data.batch_size))
+        def batches(world: World | None) -> Iterator[Any]:
+            for batch in in_order(self.data, size, *((world.rank, world.size) if world else ())):
+                yield batch
+                advance((world.size if world else 1) * (1 if self.data.fetch is None else size))
+
+        def gathered(own: list[Any]) -> list[Any]:
+            return [item for part in world.gather(own) for item in part] if world else own
 
         if self.metric and list(inspect.signature(self.metric).parameters)[1:2] in ([n] for n in _WHOLE_SET_PARAMETERS):
-            return self._custom(module, batches())
+            return self._custom(module, (to_device(batch, *place) for batch in batches(None)))
+        if self.metric:
+            means = gathered([(self._custom(module, to_device(b, *place)), sample_count(b)) for b in batches(world)])
+            count = sum(count for _, count in means)
+            return {name: sum(own[name] * count for own, count in means) / count for name in means[0][0]}
         task: Task | None = None
-        totals: list[tuple[Metrics, int]] = []
-        for batch in batches(world.rank, world.size) if world else batches():
-            if self.metric:
-                count = sample_count(batch)
-                totals.append(({name: value * count for name, value in self._custom(module, batch).items()}, count))
-                continue
+        tallies = []
+        for batch in batches(world):
             with blame(f"Running the model on {describe_batch(batch, self.data.name)}"):
-                task = task or infer_task(module, batch, self.data)
-                sums, count = task.totals(*task.predict(module, batch))
-            totals.append(({"perplexity": sums["loss"]} if task.name == "language" else sums, count))
-        totals = [total for part in world.gather(totals) for total in part] if world else totals
-        count = sum(count for _, count in totals)
-        if not count:
+                moved = to_device(batch, *place)
+                task = task or infer_task(module, moved, self.data)
+                tallies.append(self._tally(task, batch, *task.observe(module, moved)))
+        task = task or infer_task(module, to_device(next(in_order(self.data, size)), *place), self.data)
+        own, compared = zip(*gathered(tallies), strict=True)
+        scores = task.scores(own)
+        if self.dense:
+            self.dense.is_filled = True
+        if not scores:
             raise InputError(f"{self.data.name} has nothing to score. Check its labels.")
-        means = {name: sum(sums[name] for sums, _ in totals) / count for name in totals[0][0]}
-        if self.metric is None and "perplexity" in means:
-            return {"perplexity": math.exp(min(means["perplexity"], 700)), "loss": means["perplexity"]}
-        return means
+        return scores | (_TOKENS.scores(compared) if None not in compared else {})
+
+    def _tally(self, task: Task, batch: Any, actual: Any, wanted: Any) -> tuple[Any, Any]:
+        """For the task's own scores, and for a language model's agreement with the dense one."""
+        if task.name == "language" and self.dense and self.dense.has_text:
+            rows = actual if (wanted != IGNORED).all() else actual[wanted != IGNORED]
+            known = self._remembered(batch, partial(_TOKENS.remembered, rows), rows.shape[1])
+            return task.tally(actual, wanted), None if known is None else _TOKENS.tally(rows, known)
+        if wanted is not None:
+            return task.tally(actual, wanted), None
+        if self.dense is None:
+            raise InputError(
+                f"{self.data.name} has no labels, so it can only compare two models. "
+                "Add --baseline with the dense checkpoint, or give labels (see --columns)."
+            )
+        self.dense.is_needed = True
+        assert isinstance(task, Imitation | Detection)
+        known = self._remembered(
+            batch, lambda: task.remembered(actual) if isinstance(task, Imitation) else confident(actual)
+        )
+        if known is None:
+            raise InputError(f"{self.data.name} gives other batches each time it is read. Turn off its shuffling.")
+        return task.tally(actual, known), None
+
+    def _remembered(self, batch: Any, outputs: Callable[[], Any], classes: int = 0) -> Any:
+        assert self.dense is not None
+        key = checksum_of([split(batch)[0], classes])
+        if not self.dense.is_filled:
+            self.dense.add(key, outputs())
+        return self.dense.get(key)
 
     def _custom(self, module: nn.Module, argument: Any) -> Metrics:
         assert self.metric is not None

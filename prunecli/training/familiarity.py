@@ -19,9 +19,9 @@ from prunecli.errors import InputError, trying
 from prunecli.models.info import trained_statistics
 from prunecli.models.model import Model
 from prunecli.models.resize import assigned
+from prunecli.training.batches import call, split
 from prunecli.training.evaluation import placement, to_device
 from prunecli.training.masks import pruned_weights
-from prunecli.training.task import call, split
 
 _FIRST_LAYER, _MOST_LAYERS = 1.2, 0.6
 _FEWEST_VALUES = 16  # of a channel

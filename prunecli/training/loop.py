@@ -19,12 +19,13 @@ from prunecli.reporting.checks import gain
 from prunecli.results import plain
 from prunecli.training import parallel, resume
 from prunecli.training.allocator import reusing_memory
-from prunecli.training.evaluation import Evaluator, Metrics
+from prunecli.training.evaluation import Evaluator
 from prunecli.training.masks import hold_zeros
 from prunecli.training.objective import Objective
 from prunecli.training.parallel import World
-from prunecli.training.penalty import add_penalty, bn_scales
+from prunecli.training.penalty import Restraint, add_penalty, bn_scales, is_harmed, restrained
 from prunecli.training.recipe import Recipe, make_optimizers
+from prunecli.training.tasks.task import Metrics
 from prunecli.usercode import blame
 
 _LOG_EVERY = 10
@@ -46,6 +47,7 @@ class Run:
     state_path: Path | None = None
     log_path: Path | None = None
     quiet: bool = False
+    given: Metrics | None = None  # the input's scores, if the penalty must not cost much of them
 
 
 @dataclass
@@ -58,6 +60,8 @@ class Standing:
     best_metrics: Metrics = field(default_factory=dict)
     best_weights: resume.Weights = field(default_factory=dict)
     log_size: int = 0
+    restraint: Restraint = (math.nan, math.nan, 0.0)
+    last_metrics: Metrics = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -175,7 +179,7 @@ class _Trainer:
             return False, False
         if should_copy:  # these weights have just given a finite loss
             self.copying.do(self._copy_last_good)
-        self._update()
+        self._update(total)
         standing.step += 1
         standing.loss = (
             total if math.isnan(standing.loss) else standing.loss + (total - standing.loss) / min(standing.step, 20)
@@ -184,7 +188,7 @@ class _Trainer:
             self._write({"epoch": epoch + 1, "loss": total, "lr": self.rates[0][0]["lr"]})
         return True, bool(should_save)
 
-    def _update(self) -> None:
+    def _update(self, loss: float) -> None:
         recipe = self.run.recipe
         factor = recipe.rate_factor(self.standing.step)
         for group, rate in self.rates:
@@ -196,7 +200,10 @@ class _Trainer:
             self.scaler.unscale_(optimizer)
         if recipe.clip:
             nn.utils.clip_grad_norm_(self.parameters, recipe.clip)
-        add_penalty(self.scales, recipe.bn_l1, recipe.is_auto_penalty)
+        share = 1.0
+        if recipe.is_auto_penalty:
+            self.standing.restraint, share = restrained(self.standing.restraint, loss, self.standing.step, recipe.steps)
+        add_penalty(self.scales, share * recipe.bn_l1, recipe.is_auto_penalty)
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
         self.scaler.update()
@@ -211,6 +218,8 @@ class _Trainer:
             # Sharded layers must run in step, so there every process evaluates every batch.
             metrics = run.evaluator(run.module, None if run.is_sharded else run.world)
             is_valid = math.isfinite(next(iter(metrics.values()))) and math.isfinite(metrics.get("loss", 0))
+            is_valid = is_valid and not (run.given and is_harmed(metrics, run.given))
+            standing.last_metrics = metrics
             # Under the penalty the early epochs often score best, but only the last is ready for slimming.
             if is_valid and (
                 run.recipe.bn_l1 or not standing.best_metrics or gain(metrics, standing.best_metrics) >= 0

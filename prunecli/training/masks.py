@@ -39,7 +39,7 @@ def pruned_weights(model: nn.Module) -> dict[str, int]:
 
 def _looks_pruned(weight: torch.Tensor, nonzero: int) -> bool:
     """A tensor of zeros, or of zeros and one other value as an identity is, was initialised so."""
-    if not 0 < nonzero < _DENSE_FROM * weight.numel():
+    if not 0 < nonzero < min(_DENSE_FROM * weight.numel(), weight.numel() - 1):
         return False
     values = whole(weight)
     return nonzero == 1 or bool(values[values != 0].diff().any())

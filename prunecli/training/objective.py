@@ -12,8 +12,10 @@ from prunecli.config.schema import FinetuneSpec
 from prunecli.data.source import Data
 from prunecli.errors import InputError, trying
 from prunecli.models.resize import assigned
+from prunecli.training.batches import call, split
 from prunecli.training.evaluation import describe_batch, placement, sample_count, to_device
-from prunecli.training.task import Task, infer_task
+from prunecli.training.tasks.inference import infer_task
+from prunecli.training.tasks.task import Task
 from prunecli.usercode import blame
 
 # MACs a sample. A smaller model has little time to save, so on a CPU it keeps float32's precision.
@@ -39,17 +41,9 @@ class Objective:
             if self.task is None:
                 assert self.custom is not None
                 return _scalar(self.custom(module, batch))
-            output, target = self.task.predict(module, batch)
-            with torch.no_grad():
-                taught = self.task.predict(self.teacher, batch)[0] if self.teacher else None
-        smoothing = self.settings.label_smoothing
-        if smoothing is None:  # smoothing helps accuracy, but it would raise a language model's perplexity
-            smoothing = 0.1 if self.task.name == "classification" else 0.0
-        loss = self.task.loss(output, target, smoothing)
-        if taught is None:
-            return loss
-        temperature = self.settings.temperature or (1.0 if self.task.name == "language" else 2.0)
-        return torch.lerp(loss, self.task.distance(output, taught, temperature), self.settings.teacher_weight)
+            own, taught = self.task.losses(module, self.teacher, batch, self.settings)
+        terms = [term.float() for term in (own, taught) if term is not None]
+        return torch.lerp(terms[0], terms[-1], self.settings.teacher_weight) if len(terms) > 1 else terms[0]
 
 
 def summed(loss: Any) -> Any:
@@ -81,6 +75,12 @@ def make_objective(
         if custom is None:
             with torch.no_grad():
                 task = infer_task(module.eval(), to_device(batch, device, dtype), data)
+            is_unlabelled = task.name == "imitation" or (task.name != "language" and split(batch)[1] is None)
+            if is_unlabelled and teacher is None:
+                raise InputError(
+                    f"{data.name} has no labels for this model. Add --teacher with the dense checkpoint to learn "
+                    "from that, give labels (see --columns), or give --loss."
+                )
         objective = Objective(task, custom, teacher, settings, device, dtype)
         objective(module.train(), batch)
     return objective
@@ -109,7 +109,11 @@ def _autocast_type(objective: Objective, module: nn.Module, batch: Any, is_shard
         chosen: torch.dtype | None = getattr(torch, precision) if precision.endswith("16") else None
         return chosen
     # Sixteen bits are too coarse for a regression's outputs, and the user's own loss may be one.
-    if objective.task is None or objective.task.name == "regression":
+    if (
+        objective.task is None
+        or objective.task.name in ("regression", "detection")
+        or getattr(objective.task, "kind", "") == "values"
+    ):
         return None
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
@@ -118,5 +122,5 @@ def _autocast_type(objective: Objective, module: nn.Module, batch: Any, is_shard
     if not torch.cpu._is_avx512_bf16_supported() or is_sharded:
         return None
     with FlopCounterMode(display=False) as counter, torch.no_grad(), assigned(module, {}):
-        objective.task.predict(module.eval(), to_device(batch, device, objective.dtype))
+        call(module.eval(), split(to_device(batch, device, objective.dtype))[0], {})
     return torch.bfloat16 if counter.get_total_flops() >= 2 * CPU_BFLOAT16_FROM * sample_count(batch) else None

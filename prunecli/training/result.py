@@ -44,6 +44,14 @@ def describe_run(run: Run, outcome: Outcome | None, seconds: float) -> Training:
 
 
 def finish(job: Job[FinetuneSpec], report: Report, model: Model, run: Run, outcome: Outcome) -> Report:
+    if run.given and not (outcome.standing.best_metrics or outcome.diverged):
+        if run.state_path:
+            run.state_path.unlink(missing_ok=True)
+        name, scores = next(iter(run.given)), outcome.standing.last_metrics
+        raise PruneError(
+            f"Training with the penalty took {name} from {run.given[name]:.4g} to {scores[name]:.4g}, so nothing was "
+            "written. Give more --epochs or data, or a lower --lr; or slim with --calibration, which needs no penalty."
+        )
     if not run.is_sharded:
         set_weights(model.module, outcome.weights)
     checkpoint, destination = without_strays(job.checkpoint, model, rivals_too=False), job.destination

@@ -25,14 +25,16 @@ from prunecli.models.model import Model
 from prunecli.models.on_demand import borrowed_settings, model_of, open_counterpart
 from prunecli.models.resize import assigned
 from prunecli.training import parallel
-from prunecli.training.evaluation import Evaluator, Metrics, keeping_modes
+from prunecli.training.evaluation import Evaluator, keeping_modes
 from prunecli.training.familiarity import require_familiar
 from prunecli.training.loop import Run
 from prunecli.training.masks import pruned_weights
 from prunecli.training.objective import Objective, accelerate, make_objective, summed
 from prunecli.training.parallel import World
+from prunecli.training.penalty import PROBED_SAMPLES
 from prunecli.training.recipe import make_recipe
-from prunecli.training.validation import make_evaluator
+from prunecli.training.tasks.task import Metrics
+from prunecli.training.validation import dense_outputs, make_evaluator
 from prunecli.usercode import blame, load_code
 
 
@@ -42,10 +44,15 @@ def prepare(job: Job[FinetuneSpec], model: Model, world: World) -> tuple[Run, Me
     module, settings, data_settings, resources = model.module, job.settings, job.data, job.resources
     paths = _companions(job)
     custom_loss = load_code(settings.loss) if isinstance(settings.loss, str) else settings.loss
-    evaluator = None if data_settings.val is None else make_evaluator(job, model, _as_metric(custom_loss))
-    data = open_data(data_settings.train, model, data_settings, resources)
+    teacher, dense = _teacher(job, model), dense_outputs(job, has_text=False)
+    # Where a sample has no target, a decoder reads what the teacher writes.
+    reader = replace(model, module=teacher) if teacher and model.info.has_decoder else model
+    evaluator = None if data_settings.val is None else make_evaluator(job, reader, dense, _as_metric(custom_loss))
+    data = open_data("train", reader, data_settings, resources)
     require_familiar(model, data, data_settings, must_be_typical=False)
-    teacher = _teacher(job, model)
+    is_guarded = settings.bn_l1 == "auto" and not settings.from_scratch
+    if is_guarded and evaluator is None and custom_loss is None and data.fetch:
+        evaluator = Evaluator(_some_of(data), data_settings.batch_size, None, job.quiet, dense)
 
     contiguous = [parameter for parameter in module.parameters() if parameter.ndim == 4 and parameter.is_contiguous()]
     # The user's own module goes back in the mode and the layout that it came in.
@@ -74,14 +81,26 @@ def prepare(job: Job[FinetuneSpec], model: Model, world: World) -> tuple[Run, Me
         parallel.shard(module, world)
         objective = objective.moved_to(world.device)
     # Scoring now names bad validation data before an epoch is spent.
-    before = evaluator(module, None if is_sharded else world) if evaluator else None
+    sharing = None if is_sharded else world
+    before = evaluator(module, sharing) if evaluator else None
+    if evaluator and teacher and dense.is_needed:  # without labels, the teacher is what both are held against
+        dense.is_filled = False
+        evaluator(teacher, sharing)
+        before = evaluator(module, sharing)
     objective = accelerate(objective, module, batch, is_sharded)
 
     identity = asdict(recipe) | {"the seed": order.seed} | _loss_settings(settings, data_settings) | sources
     run = Run(module, objective, data, order, recipe, masked, evaluator, world, is_sharded, has_unused, identity)
-    return replace(
-        run, state_path=paths[0], log_path=paths[1], quiet=job.quiet
-    ), None if settings.from_scratch else before
+    run = replace(run, state_path=paths[0], log_path=paths[1], quiet=job.quiet, given=before if is_guarded else None)
+    return run, None if settings.from_scratch else before
+
+
+def _some_of(data: Data) -> Data:
+    """Evenly spaced samples."""
+    count, fetch = min(data.count, PROBED_SAMPLES), data.fetch
+    assert fetch is not None
+    note = f"The scores are those on {count} of the training samples. Add --val for others."
+    return replace(data, count=count, fetch=lambda at, seed: fetch(at * data.count // count, seed), notes=[note])
 
 
 def _companions(job: Job[FinetuneSpec]) -> tuple[Path | None, Path | None]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from tempfile import SpooledTemporaryFile
 from typing import TYPE_CHECKING, Any
 
 from prunecli.checkpoint.tensor import Tensor
@@ -10,18 +11,19 @@ from prunecli.config.schema import Section
 from prunecli.errors import PruneError, message_of, raise_if_exhausted
 from prunecli.job import Job
 from prunecli.results import Check, Report
+from prunecli.training.dense_outputs import DenseOutputs
 from prunecli.usercode import load_code
 
 if TYPE_CHECKING:
-    import torch
-
     from prunecli.models.model import Model
     from prunecli.training.evaluation import Evaluator
 
 Scores = Mapping[str, float] | Check  # or why there are none
 
 
-def make_evaluator(job: Job[Section], model: "Model", fallback: Callable[..., Any] | None = None) -> "Evaluator":
+def make_evaluator(
+    job: Job[Section], model: "Model", dense: "DenseOutputs | None", fallback: Callable[..., Any] | None = None
+) -> "Evaluator":
     from prunecli.data.reference import open_data
     from prunecli.data.source import own_randomness
     from prunecli.training.evaluation import Evaluator
@@ -30,9 +32,13 @@ def make_evaluator(job: Job[Section], model: "Model", fallback: Callable[..., An
     settings = job.data
     metric = load_code(settings.metric) if isinstance(settings.metric, str) else settings.metric
     with own_randomness():
-        data = open_data(settings.val, model, settings, job.resources)
+        data = open_data("val", model, settings, job.resources)
     require_familiar(model, data, settings, must_be_typical=False)
-    return Evaluator(data, settings.batch_size, metric or fallback, job.quiet)
+    return Evaluator(data, settings.batch_size, metric or fallback, job.quiet, dense)
+
+
+def dense_outputs(job: Job[Section], has_text: bool = True) -> DenseOutputs:
+    return DenseOutputs(job.resources.enter_context(SpooledTemporaryFile(16 << 20)), has_text)
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,6 @@ class Comparison:
     model: "Model"
     evaluator: "Evaluator"
     before: Mapping[str, float]
-
-    def after(self, values: "Mapping[torch.Tensor, torch.Tensor]") -> Scores:
-        """The scores with these new values."""
-        from prunecli.models.resize import assigned
-
-        return self.under(assigned(self.model.module, values))
 
     def after_writing(self, targets: Mapping[str, Tensor]) -> Scores:
         """The same, for new tensors by their names in the checkpoint."""
@@ -74,11 +74,15 @@ def with_scores(report: Report, comparison: Comparison | None, scores: Scores | 
     return replace(report, checks=(scores,)) if isinstance(scores, Check) else replace(report, metrics=scores)
 
 
-def compare(job: Job[Section], model: "Model | None") -> Comparison | None:
+def compare(job: Job[Section], model: "Model | None", dense: "Comparison | bool" = True) -> Comparison | None:
+    """`dense` is the baseline's comparison, or whether this model is the one that later ones are held against."""
     if model is None or job.data.val is None:
         return None
     from prunecli.models.streaming import streaming
 
-    evaluator = make_evaluator(job, model)
+    outputs = dense.evaluator.dense if isinstance(dense, Comparison) else dense_outputs(job) if dense else None
+    # Without labels both must get the very same batches, down to what a decoder reads.
+    is_shared = isinstance(dense, Comparison) and outputs and outputs.is_needed
+    evaluator = dense.evaluator if isinstance(dense, Comparison) and is_shared else make_evaluator(job, model, outputs)
     with streaming(model, {}):
         return Comparison(model, evaluator, evaluator(model.module))

@@ -69,7 +69,7 @@ def read_folder(source: str, folder: Path, resources: ExitStack) -> Checkpoint:
     for path, file in opened.items():
         if file.state_dicts and path not in indexed and path not in optimizer_files:
             sets[path] = {path: []}
-        elif not file.state_dicts and _is_program(path):
+        elif not file.state_dicts and is_torchscript(path):
             left_out[path] = FOREIGN
     unread = [path for path, reason in left_out.items() if reason.startswith("weights")]
     if not any(holds_weights(path.name) for path in sets):
@@ -122,12 +122,14 @@ def _may_hold_weights(path: Path) -> bool:
 
 
 def is_data(state_dict: StateDict) -> bool:
-    """Whether these tensors in a folder, such as saved logits, belong to no layer."""
+    """Whether these tensors in a folder belong to no layer, as saved logits, or to a sentence embedder's pooling."""
+    if state_dict.folder and re.fullmatch(r"\d+_Dense", state_dict.folder.name) and "/" in state_dict.place:
+        return True
     is_side_file = state_dict.path is not None and not holds_weights(state_dict.path.name)
     return is_side_file and not any("." in key or key.endswith("weight") for key in state_dict.tensors)
 
 
-def _is_program(path: Path) -> bool:
+def is_torchscript(path: Path) -> bool:
     """Frozen TorchScript has its weights as constants of its code."""
     if not zipfile.is_zipfile(path):
         return False

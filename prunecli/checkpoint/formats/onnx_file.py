@@ -1,6 +1,5 @@
 """An ONNX model's weights as a state dict. The graph says what each one is, and is never changed."""
 
-from prunecli.checkpoint.storage import new_file
 import importlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from zlib_ng import zlib_ng
 from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.formats.fixed_matrices import is_fixed
 from prunecli.checkpoint.formats.onnx_graph import stored_tensors, usages
-from prunecli.checkpoint.storage import File, Handle, Storage, in_memory
+from prunecli.checkpoint.storage import File, Handle, Storage, in_memory, new_file
 from prunecli.checkpoint.table import Layout, StateDict, WeightsFile, data_path
 from prunecli.checkpoint.tensor import Tensor, contiguous
 from prunecli.errors import DamagedError, InputError

@@ -1,6 +1,7 @@
 """Changing the inert objects of a `torch.save` pickle in place, to give its tensors new contents."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -25,6 +26,28 @@ def saved_classes(root: Any) -> tuple[str, ...]:
     labels = {label: name for name, label in pairs_of(value_of(root, "class_to_idx")) if type(label) is int}
     names: Any = [labels.get(label) for label in range(len(labels))] or value_of(root, "classes")
     return tuple(names) if type(names) in (list, tuple) and all(type(name) is str for name in names) else ()
+
+
+def saved_arguments(root: Any) -> dict[str, Any]:
+    """Lightning's `hyper_parameters`, as far as they are plain data."""
+    budget = iter(range(100_000))  # a pickle may hold one list many times over
+
+    def plain(value: Any, depth: int) -> Any:
+        if depth > 8 or next(budget, None) is None:
+            raise ValueError
+        if type(value) in (list, tuple):
+            return type(value)(plain(item, depth + 1) for item in value)
+        if type(value) is Node and value.pairs:
+            return {plain(key, 8): plain(item, depth + 1) for key, item in pairs_of(value)}
+        if value is not None and type(value) not in (bool, int, float, str):
+            raise ValueError
+        return value
+
+    arguments = {}
+    for name, value in pairs_of(value_of(root, "hyper_parameters")):
+        with suppress(ValueError, TypeError):
+            arguments[str(plain(name, 8))] = plain(value, 0)
+    return {name: value for name, value in arguments.items() if not name.startswith("_")}
 
 
 def revise(

@@ -67,6 +67,7 @@ def read(path: Path, file: File, resources: ExitStack) -> WeightsFile:
         torch_edit.saved_cfg(graph),
         optimizers=tuple(contents.optimizers),
         classes=torch_edit.saved_classes(graph),
+        arguments=torch_edit.saved_arguments(graph),
     )
 
 

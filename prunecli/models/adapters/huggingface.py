@@ -3,11 +3,11 @@
 import copy
 import inspect
 import json
-import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,12 @@ from torch.overrides import TorchFunctionMode
 
 from prunecli.checkpoint import hub
 from prunecli.checkpoint.formats.folder import PREFERRED
+from prunecli.checkpoint.hub import quietly
 from prunecli.checkpoint.live import to_torch
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Shape
 from prunecli.errors import InputError, some_of
-from prunecli.models.info import ModelInfo, TaskName
+from prunecli.models.info import Boxes, Detector, ModelInfo, TaskName
 from prunecli.models.structure import is_inside
 from prunecli.usercode import blame, require_package
 
@@ -33,10 +34,15 @@ def describe(info: ModelInfo, module: Any, reference: str | None, config: Mappin
     if not is_hugging_face(module):
         return None
     parameters = inspect.signature(module.forward).parameters
+    text, task = module.config.get_text_config(), _task(module)
+    limits = (getattr(text, key, None) for key in ("max_position_embeddings", "max_target_positions"))
     return replace(
         info,
         library="transformers",
-        task=_task(module),
+        task=task,
+        positions=info.positions or next(filter(None, limits), None),
+        is_multi_label=getattr(module.config, "problem_type", None) == "multi_label_classification",
+        detector=Detector(_detect, _detection_loss, range(module.config.num_labels)) if task == "detection" else None,
         input_shape=_input_shape(module.main_input_name, module.config),
         input_name=module.main_input_name,
         takes_tokens=module.main_input_name == "input_ids",
@@ -46,13 +52,64 @@ def describe(info: ModelInfo, module: Any, reference: str | None, config: Mappin
 
 
 def _task(module: Any) -> TaskName:
-    if _is_causal_class(type(module)):
+    # A multimodal model is a causal one as long as it gets text alone.
+    is_multimodal = module.main_input_name == "input_ids" and module.config.get_text_config() is not module.config
+    if _is_causal_class(type(module)) or (
+        is_multimodal and module.can_generate() and not module.config.is_encoder_decoder
+    ):
         return "language"
+    if type(module).__name__.endswith("ForObjectDetection") and module.main_input_name == "pixel_values":
+        return "detection"
     if module.config.is_encoder_decoder and module.can_generate():
         return "generation"
     if not _CLASSIFYING_HEAD.search(type(module).__name__):
         return "features"
     return "regression" if getattr(module.config, "problem_type", None) == "regression" else "classification"
+
+
+def _called(module: Any, inputs: Any, **more: Any) -> Any:
+    return module(**inputs, **more) if isinstance(inputs, Mapping) else module(inputs, **more)
+
+
+def _detect(module: Any, inputs: Any) -> list[Boxes]:
+    output = _called(module, inputs)
+    centres, sizes = output.pred_boxes.float().chunk(2, -1)
+    boxes, logits = torch.cat([centres - sizes / 2, centres + sizes / 2], -1), output.logits.float()
+    if logits.shape[-1] > module.config.num_labels:  # DETR's last class is "no object"
+        scores, labels = logits.softmax(-1)[..., :-1].max(-1)
+    else:  # its successors score each class alone, and a box may have several
+        scores, best = logits.sigmoid().flatten(1).topk(logits.shape[1])
+        boxes, labels = boxes.take_along_dim(best[..., None] // logits.shape[-1], 1), best % logits.shape[-1]
+    return [
+        dict(zip(("boxes", "scores", "labels"), own, strict=True)) for own in zip(boxes, scores, labels, strict=True)
+    ]
+
+
+def _detection_loss(module: Any, inputs: Any, targets: Sequence[Boxes]) -> torch.Tensor:
+    corners = (own["boxes"].chunk(2, 1) for own in targets)
+    labels = [
+        {"class_labels": own["labels"], "boxes": torch.cat([(low + high) / 2, high - low], 1)}
+        for own, (low, high) in zip(targets, corners, strict=True)
+    ]
+    loss: torch.Tensor = _called(module, inputs, labels=labels).loss
+    return loss
+
+
+@torch.no_grad()
+def generate(module: Any, inputs: Mapping[str, torch.Tensor], steps: int, **options: Any) -> torch.Tensor:
+    """Without sampling, and with the tokens that the decoder starts from."""
+    given = {
+        key: own.to(module.device, module.dtype if own.is_floating_point() else None) for key, own in inputs.items()
+    }
+    modes = [(layer, layer.training) for layer in module.modules()]
+    try:
+        with quietly():
+            options |= {"do_sample": False, "num_return_sequences": 1, "return_dict_in_generate": True}
+            written: torch.Tensor = module.eval().generate(**given, max_new_tokens=steps, **options)["sequences"]
+    finally:
+        for layer, training in modes:
+            layer.training = training
+    return written
 
 
 def _input_shape(input_name: str, config: Any) -> Shape | None:
@@ -98,6 +155,16 @@ def load_image_processor(source: str | Path) -> Any:
         return transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
 
+def load_feature_extractor(folder: Path | None) -> Any:
+    if not (folder and any(folder.glob("*processor_config.json"))):
+        raise InputError(
+            "The model has no preprocessor_config.json to say how it hears audio. Put that file beside it."
+        )
+    transformers = require_package("transformers", "text")
+    with blame(f"Loading the feature extractor of {folder}"), quietly():
+        return transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
+
+
 def has_own_class(config: Mapping[str, Any]) -> bool:
     """Whether the config names a model class that transformers does not have, or has in another version."""
     auto_map, names = config.get("auto_map"), config.get("architectures")
@@ -112,7 +179,7 @@ def from_checkpoint(
     transformers = require_package("transformers", "text")
     state_dict = checkpoint.state_dicts[0]
     folder, config = state_dict.folder or checkpoint.path, state_dict.config
-    if config.get("quantization_config") or _names_hub_code(config):
+    if config.get("quantization_config") or hub.names_hub_code(config):
         raise InputError(f"{folder} is quantized or asks for code from the Hub. Use the plain model.")
     if given is None and has_own_class(config):
         raise InputError(
@@ -150,7 +217,7 @@ def without_weights(config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module 
     """A causal language model whose parameters take no memory, or None for any other model."""
     transformers = require_package("transformers", "text")
     named = _named_class(transformers, config)
-    if named is None or not _is_causal_class(named) or config.get("quantization_config") or _names_hub_code(config):
+    if named is None or not _is_causal_class(named) or config.get("quantization_config") or hub.names_hub_code(config):
         return None
     if has_own_class(config):
         return None
@@ -189,27 +256,6 @@ def _named_class(transformers: Any, config: Mapping[str, Any]) -> Any:
     return named if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel) else None
 
 
-def _names_hub_code(value: Any, key: str = "") -> bool:
-    if isinstance(value, Mapping):
-        return any(_names_hub_code(item, f"{key}.{name}") for name, item in value.items())
-    return "implementation" in key and "/" in str(value)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Its load report would call a slimmed layer a mismatch."""
-    log = require_package("transformers", "text").utils.logging
-    level, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
-    log.set_verbosity(logging.ERROR)
-    log.disable_progress_bar()
-    try:
-        yield
-    finally:
-        log.set_verbosity(level)
-        if had_bars:
-            log.enable_progress_bar()
-
-
 @contextmanager
 def separate_experts(module: Any) -> Iterator[None]:
     """Each expert runs as Linear layers of its own, which the fused kernels would hide."""
@@ -226,6 +272,8 @@ def separate_experts(module: Any) -> Iterator[None]:
 
 def as_on_disk(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The state as `save_pretrained` would name and shape it. A tensor that is only renamed stays itself."""
+    if find_spec("transformers.core_model_loading") is None:  # before release 5, names were the same in both
+        return dict(tensors)
     from transformers.core_model_loading import revert_weight_conversion
 
     model: Any = module

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from prunecli.checkpoint.hub import quietly
 from prunecli.errors import trying
-from prunecli.models.adapters.huggingface import quietly
 
 _BY_POSITION = re.compile(r"window|chunk|shift|layer_i|dilation")
 
