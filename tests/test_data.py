@@ -117,7 +117,7 @@ def test_unreadable_images_are_named_and_cost_no_work(cli):
         ({"x": np.ones((9, 60))}, "has no labels"),
         ({"x": np.ones((0, 60)), "y": np.zeros(0)}, "no samples"),
         ({"x": np.full((9, 60), np.nan), "y": np.zeros(9)}, "NaN"),
-        ({"inputs": np.ones((9, 60))}, "has inputs but no `x`"),
+        ({"a": np.ones((9, 60)), "b": np.ones(9)}, "has a, b but no `x`"),
         ({"x": np.array([{}] * 9)}, "Cannot read"),
     ],
 )
@@ -125,7 +125,7 @@ def test_bad_arrays_are_named_before_any_work(cli, arrays, message):
     save(SignalNet().state_dict())
     np.savez("bad.npz", **arrays)
     cli.fails("finetune", "model.pt", *MODEL, "--train", "bad.npz", saying=message)
-    cli.fails("sparsify", "model.pt", *MODEL, "--val", "bad.npz", saying=message.replace("[4", "[9"))
+    cli.fails("report", "model.pt", *MODEL, "--val", "bad.npz", saying=message.replace("[4", "[9"))
     assert sorted(path.name for path in Path().iterdir()) == ["bad.npz", "model.pt"]
 
 

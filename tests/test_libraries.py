@@ -85,7 +85,9 @@ def test_a_sentence_embedder_is_scored_with_its_pooling(mode):
 
 
 def test_a_multimodal_language_model_on_text(cli):
-    vision = transformers.CLIPVisionConfig(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=1, image_size=8, patch_size=4)
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=1, image_size=8, patch_size=4
+    )
     config = transformers.LlavaConfig(
         vision_config=vision,
         text_config=transformers.LlamaConfig(**SIZES | {"intermediate_size": 64}),

@@ -154,7 +154,7 @@ def test_pairs_of_texts_are_tokenised_as_pairs(cli):
     report = cli.json("report", "model", "--val", "rows.jsonl")
     assert report["metrics"]["top1"] == 100 and len(set(labels)) == 2 and "source" in report["notes"][0]
     write_rows(text=first, target=second)
-    cli.fails("sparsify", "model", "--calibration", "rows.jsonl", saying="`target`")
+    cli.fails("sparsify", "model", "--val", "rows.jsonl", saying="line 1: the label")
 
 
 @pytest.mark.parametrize("has_target", [True, False])

@@ -40,6 +40,7 @@ def save_detector(name="best.pt", key="model"):
     model.args, model.names = {"imgsz": 32}, {0: "cat", 1: "dog"}
     model.model[-1].cv2[0][-1].bias.data.copy_(-torch.arange(16.0).repeat(4))
     model.model[-1].cv3[0][-1].weight.data *= 30
+    model.model[-1].cv3[0][-1].bias.data.zero_()
     model(torch.rand(2, 3, 32, 32))
     torch.save({"model": None, "ema": None, key: model.half().requires_grad_(False), "train_args": model.args}, name)
 
@@ -51,10 +52,12 @@ def data():
     for kind in ("images", "labels"):
         Path("set", kind).mkdir(parents=True)
     for index in range(8):
-        Image.fromarray(generator.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((32, 32)).save(
+        Image.fromarray(generator.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((32, 24)).save(
             f"set/images/{index}.png"
         )
-        boxes = model(f"set/images/{index}.png", conf=0.001, imgsz=32, verbose=False)[0].boxes[1:4]
+    found = [own.boxes for own in model("set/images", conf=0.001, imgsz=32, rect=False, verbose=False)]
+    threshold = torch.cat([boxes.conf for boxes in found]).quantile(0.7)
+    for index, boxes in enumerate(boxes[boxes.conf > threshold] for boxes in found):
         np.savetxt(f"set/labels/{index}.txt", np.c_[boxes.cls, boxes.xywhn], "%g")
     Path("set/data.yaml").write_text("train: images\nval: images\nnames: [cat, dog]")
 

@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import typer
 
@@ -11,12 +12,15 @@ from prunecli.cli.commands import app
 from prunecli.cli.printing import print_usage_error
 from prunecli.errors import InputError
 
+# click's, which later releases of Typer hold a copy of.
+_USAGE_ERROR: Any = next(kind for kind in typer.BadParameter.__mro__ if kind.__name__ == "ClickException")
+
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command and return its exit code."""
     try:
         return int(app(list(arguments) or ["--help"], prog_name="prunecli", standalone_mode=False) or 0)
-    except typer.TyperException as error:
+    except _USAGE_ERROR as error:
         print_usage_error(error.format_message(), arguments)
         return InputError.exit_code
 

@@ -91,7 +91,11 @@ def _delimited(path: Path) -> Iterator[Chunk]:
     options = (
         reader.ReadOptions(skip_rows=skipped, column_names=keys, use_threads=False, block_size=_BLOCK_BYTES),
         reader.ParseOptions(
-            delimiter=delimiter, quote_char=is_quoted and '"', newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=judge
+            delimiter=delimiter,
+            quote_char=is_quoted and '"',
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=judge,
         ),
         reader.ConvertOptions(
             column_types=dict.fromkeys(keys, arrow.string()), strings_can_be_null=True, null_values=["", " "]

@@ -21,9 +21,9 @@ def describe_model(
     folder: Path | None = None,
 ) -> ModelInfo:
     """`reference` is what the module was built from, and `config` the config.json that came with its weights."""
-    info = from_structure(module, blocks)
     if isinstance(module, torch.jit.ScriptModule):
-        return replace(info, library="torchscript")
+        return ModelInfo("torchscript")
+    info = from_structure(module, blocks)
     adapters = (huggingface, diffusers, ultralytics, timm, torchvision)
     info = next(filter(None, (adapter.describe(info, module, reference, config) for adapter in adapters)), info)
     return replace(info, pooling=read_pooling(folder)) if info.task == "features" and info.takes_tokens else info

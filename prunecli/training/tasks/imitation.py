@@ -19,15 +19,17 @@ from prunecli.training.tasks.supervised import TINY
 from prunecli.training.tasks.task import Losses, Metrics, Task, divergence, relative_error, summed
 
 Kind = Literal["scores", "embedding", "values", "unknown"]  # unknown: rows that may be scores or embeddings
-_ALL_CLASSES, _TOP_CLASSES = 1024, 256  # beyond the first, the dense model's likeliest and the rest as one
+_ALL_CLASSES, _KEPT_CLASSES = 1024, 128
 _ROWS = 1 << 14  # of one image's pixels
 
 
 class Likeliest(NamedTuple):
-    """What is kept of the dense model's scores over a large vocabulary."""
+    """What is kept of the dense model's scores over a large vocabulary: its likeliest classes, and as many drawn
+    from the rest. Then KL ≈ Σ weight · (log p − log q), with no bias. Each is [rows, classes]."""
 
-    log_probabilities: torch.Tensor  # [rows, classes], descending
     classes: torch.Tensor
+    log_probabilities: torch.Tensor
+    weights: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -80,15 +82,22 @@ class Imitation(Task):
     def remembered(self, rows: torch.Tensor) -> Any:
         if self.kind != "scores" or rows.shape[1] <= _ALL_CLASSES:
             return rows.cpu().clone()
-        best = rows.topk(_TOP_CLASSES)
-        return Likeliest((best.values - rows.logsumexp(1, keepdim=True)).cpu(), best.indices.int().cpu())
+        logs = rows.log_softmax(1)
+        best = logs.topk(_KEPT_CLASSES)
+        rest = logs.exp().scatter_(1, best.indices, 0).cumsum_(1)
+        quantiles = (torch.arange(_KEPT_CLASSES, device=rows.device) + 0.5) / _KEPT_CLASSES
+        drawn = torch.searchsorted(rest, rest[:, -1:] * quantiles).clamp_max(rows.shape[1] - 1)
+        classes = torch.cat([best.indices, drawn], 1)
+        weights = torch.cat([best.values.exp(), (rest[:, -1:] / _KEPT_CLASSES).expand_as(drawn)], 1)
+        return Likeliest(classes.int().cpu(), logs.gather(1, classes).cpu(), weights.cpu())
 
     def tally(self, actual: torch.Tensor, wanted: Any) -> dict[str, Any]:
         sums: dict[str, Any] = {"count": len(actual)}
         if isinstance(wanted, Likeliest):
-            own = actual.gather(1, wanted.classes.to(actual.device).long()) - actual.logsumexp(1, keepdim=True)
-            sums["agreement"] = 100 * int((own[:, 0] >= actual.amax(1) - actual.logsumexp(1)).sum())
-            return sums | {"kl": _kl(*(_with_rest(side.cpu().double()) for side in (own, wanted.log_probabilities)))}
+            logs = actual.log_softmax(1)
+            own = logs.gather(1, wanted.classes.to(logs.device).long())
+            kl = (wanted.weights * (wanted.log_probabilities - own.cpu())).where(wanted.weights > 0, 0).sum()
+            return sums | {"agreement": 100 * int((own[:, 0] == logs.amax(1)).sum()), "kl": float(kl)}
         actual, wanted = actual.cpu().double(), wanted.double()
         if actual.shape != wanted.shape:
             raise ValueError(f"it gives {list(actual.shape)} where the dense model gave {list(wanted.shape)}")
@@ -111,11 +120,6 @@ class Imitation(Task):
             spread = float((sums["squares"] - sums["sum"].square() / count).sum())
             return {"r2": 100 * (1 - sums["error"] / max(spread, 1e-30))}
         return {name: round(total / count, 9) + 0.0 for name, total in sums.items()}
-
-
-def _with_rest(log_probabilities: torch.Tensor) -> torch.Tensor:
-    rest = (1 - log_probabilities.exp().sum(1, keepdim=True)).clamp_min(1e-6).log()
-    return torch.cat([log_probabilities, rest], 1)
 
 
 def _kl(actual: torch.Tensor, wanted: torch.Tensor) -> float:
