@@ -406,9 +406,9 @@ def test_language_models(cli, family):
     report = cli.json("sparsify", "model", *data, "--samples", 64)
     plain, repaired = map(transformers.AutoModelForCausalLM.from_pretrained, ("plain", "model.sparse"))
     assert error(repaired, dense, x := torch.randint(1, 8, (16, 32))) < 0.7 * error(plain, dense, x)
-    assert cli.json("report", "model.sparse", "--check", "2:4", *data[2:])["metrics"] == pytest.approx(
-        report["metrics"]
-    )
+    assert cli.json("report", "model.sparse", "--check", "2:4", "--baseline", "model", *data[2:])[
+        "metrics"
+    ] == pytest.approx(report["metrics"])
     assert load_file("model.sparse/model.safetensors").keys() == load_file("model/model.safetensors").keys()
 
 

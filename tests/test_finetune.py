@@ -298,7 +298,7 @@ def test_batches_are_the_same_from_the_middle_of_an_epoch(source):
 
     with ExitStack() as resources:
         model = fresh_model(ModelSpec("tiny.py:plain"))[1]
-        data, order = open_data(f"tiny.py:{source}", model, DataSpec(), resources), Order(32, 2, seed=5)
+        data, order = open_data("train", model, DataSpec(train=f"tiny.py:{source}"), resources), Order(32, 2, seed=5)
     whole = [(torch.rand(3), step)[1] for step in order.steps(data, epoch=1, first=0)]
     torch.testing.assert_close(list(order.steps(data, epoch=1, first=2)), whole[2:], rtol=0, atol=0)
 

@@ -235,6 +235,6 @@ def test_no_advice_leads_nowhere(cli):
     transformers.BertModel(
         transformers.BertConfig(**llama(0).config.to_diff_dict() | {"model_type": "bert"})
     ).save_pretrained("bert")
-    assert "--loss" in cli.json("sparsify", "bert")["notes"][-1]
+    assert "--teacher bert" in cli.json("sparsify", "bert")["notes"][-1]
     assert "\ncfg" not in cli("slim", "bert", "--keep", 0.5).out
     assert not any("ONNX file" in cli(name, "--help").out for name in ("slim", "finetune", "export"))

@@ -191,7 +191,10 @@ def test_calibration_reports_its_worst_output():
 def test_an_encoder_is_no_language_model_and_its_mask_is_not_ignored():
     sizes = {"vocab_size": 8, "dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2}
     model, x = transformers.DistilBertForMaskedLM(transformers.DistilBertConfig(**sizes)), np.ones((4, 6), np.int64)
-    for arrays, saying in (({}, "no labels"), ({"attention_mask": x}, "attention_mask")):
-        np.savez("x.npz", x=x, **arrays)
-        with pytest.raises(prunecli.InputError, match=saying):
-            prunecli.report(model, val="x.npz")
+    np.savez("x.npz", x=x)
+    with pytest.raises(prunecli.InputError, match="no labels"):
+        prunecli.report(model, val="x.npz")
+    x, mask = torch.randint(8, (4, 6)), torch.ones(4, 6, dtype=torch.long).tril(2)
+    np.savez("x.npz", x=x, y=x, attention_mask=mask)
+    wanted = model.eval()(x, mask, labels=x).loss.item()
+    assert prunecli.report(model, val="x.npz").metrics["loss"] == pytest.approx(wanted, rel=1e-5)

@@ -52,7 +52,7 @@ def data():
     for kind in ("images", "labels"):
         Path("set", kind).mkdir(parents=True)
     for index in range(8):
-        Image.fromarray(generator.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((32, 24)).save(
+        Image.fromarray(generator.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((32, 32)).save(
             f"set/images/{index}.png"
         )
     found = [own.boxes for own in model("set/images", conf=0.001, imgsz=32, rect=False, verbose=False)]
@@ -81,10 +81,10 @@ def test_a_detector_from_its_checkpoint_to_onnx(cli):
         np.testing.assert_allclose(output, model(x)[0], atol=2e-3)
 
 
-def test_map_is_near_ultralytics_own(cli):
-    ours = cli.json("report", "best.pt", TRUST, "--val", "set/data.yaml")["metrics"]
-    theirs = ultralytics.YOLO("best.pt").val(data="set/data.yaml", rect=False, **QUIET).box
-    assert 10 < ours["map"] == pytest.approx(100 * theirs.map, abs=5)
+def test_ultralytics_own_predictions_as_labels_score_100(cli):
+    assert cli.json("report", "best.pt", TRUST, "--val", "set/data.yaml")["metrics"] == {"map": 100, "map50": 100}
+    Path("set/data.yaml").write_text("val: images\nnames: [dog, cat]")
+    assert cli.json("report", "best.pt", TRUST, "--val", "set")["metrics"]["map"] <= 50
     assert cli.json("report", "best.pt", TRUST, "--baseline", "best.pt", "--val", "set/images")["metrics"]["map"] == 100
 
 

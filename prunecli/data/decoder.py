@@ -14,7 +14,7 @@ from prunecli.models.adapters import huggingface
 from prunecli.models.model import Model
 from prunecli.usercode import blame
 
-_GENERATED_TOKENS = 64
+_GENERATED_TOKENS = 63  # after the one that it starts from
 _AT_ONCE = 2  # batches
 
 

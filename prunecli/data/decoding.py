@@ -12,7 +12,8 @@ from prunecli.errors import InputError
 
 SUFFIXES = tuple(".jpg .jpeg .jpe .jfif .png .apng .bmp .webp .avif .jp2 .tif .tiff .ppm .pgm .pbm .pnm .gif".split())
 OTHER_SUFFIXES = tuple(".heic .heif .jxl .dcm .exr .hdr .dng .cr2 .nef .arw .svg .psd .tga .nii .nii.gz".split())
-UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+# Once Ultralytics is imported, Pillow looks for a HEIF plug-in when it cannot read a file.
+UNREADABLE = (OSError, ValueError, SyntaxError, ImportError, Image.DecompressionBombError)
 _SMALLEST_CROP = 0.5  # of the area: milder than training from scratch, since the runs are short
 _GREY = 114  # as YOLO pads
 Box = tuple[float, float, float, float]

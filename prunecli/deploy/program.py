@@ -111,19 +111,20 @@ def _capture(model: Model) -> Program:
 
     def case(inputs: Inputs) -> Case:
         tensors = tuple(tensors_in(inputs.values))
-        with assigned(module, {}), inference():  # what the model caches for one shape must not reach the export
+        with inference():
             return Case(tensors, list(tensors_in(plain(*(tensor.clone() for tensor in tensors)))))
 
-    try:
-        cases = [case(example), *(case(examples.example(model, tokenizer, size, size)) for size in (1, 3))]
-    except Exception as error:  # its own code fixes the batch size
-        raise_if_exhausted(error)
-        with blame("Running the model (see --input-shape, or model.example_inputs in the spec)"):
-            cases = [case(model.inputs())]
-    tensors, is_dynamic = cases[0].inputs, len(cases) > 1
-    varying = examples.lengths_vary(model, example) if is_dynamic else [False] * len(tensors)
-    with trying():
-        cases += [case(examples.shortened(example))] if any(varying) else []
+    with assigned(module, {}):  # what the model caches for one shape must not reach the export
+        try:
+            cases = [case(example), *(case(examples.example(model, tokenizer, size, size)) for size in (1, 3))]
+        except Exception as error:  # its own code fixes the batch size
+            raise_if_exhausted(error)
+            with blame("Running the model (see --input-shape, or model.example_inputs in the spec)"):
+                cases = [case(model.inputs())]
+        tensors, is_dynamic = cases[0].inputs, len(cases) > 1
+        varying = examples.lengths_vary(model, example) if is_dynamic else [False] * len(tensors)
+        with trying():
+            cases += [case(examples.shortened(example))] if any(varying) else []
     varying = [varies and len(cases) > 3 for varies in varying]
     shapes = tuple(
         {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if varies else {}) if is_dynamic and tensor.shape[:1] == (2,) else None

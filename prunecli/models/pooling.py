@@ -1,8 +1,8 @@
 """From a transformer's tokens to one embedding, as a sentence-transformers folder says. None of its code runs."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ class Pooling:
     longest: int | None  # in tokens
     lowers: bool
     problem: str | None = None  # what it has that prunecli cannot follow. That matters only once it is used
+    weights: Mapping[str, torch.Tensor] = field(default_factory=dict)  # of the Dense layers, by their full names
 
     def __call__(self, states: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         """[samples, tokens, features] and [samples, tokens] to [samples, features]."""
@@ -60,7 +61,7 @@ def read_pooling(folder: Path | None) -> Pooling | None:
     root = next((own for own in ((folder, folder.parent) if folder else ()) if (own / "modules.json").is_file()), None)
     if folder is None or root is None:
         return None
-    modes, steps, settings = list[str](), list[Step](), dict[str, Any]()
+    modes, steps, settings, weights = list[str](), list[Step](), dict[str, Any](), dict[str, torch.Tensor]()
     try:
         first, *rest = _read(root / "modules.json")
         if (root / first["path"]).resolve() != folder.resolve():
@@ -74,25 +75,30 @@ def read_pooling(folder: Path | None) -> Pooling | None:
                     m for key, m in _MODES.items() if config.get(f"pooling_mode_{key}")
                 ]
                 modes = [named] if isinstance(named, str) else named
+            elif kind in ("Normalize", "Dense"):
+                steps.append(F.normalize if kind == "Normalize" else _dense(home, weights))
             else:
-                steps.append({"Normalize": lambda home: F.normalize, "Dense": _dense}[kind](home))
+                raise KeyError(kind)
         if not modes or not set(modes) <= set(_MODES.values()):
             raise KeyError(f"the pooling {modes}")
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         return Pooling((), (), None, False, f"prunecli cannot follow {root / 'modules.json'} ({error})")
     longest = settings.get("max_seq_length")
-    return Pooling(modes, steps, longest if type(longest) is int else None, settings.get("do_lower_case") is True)
+    lowers = settings.get("do_lower_case") is True
+    return Pooling(modes, steps, longest if type(longest) is int else None, lowers, None, weights)
 
 
 def _read(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def _dense(folder: Path) -> Step:
+def _dense(folder: Path, by_name: dict[str, torch.Tensor]) -> Step:
     from safetensors.torch import load_file
 
-    config, safe = _read(folder / "config.json"), folder / "model.safetensors"
-    weights = load_file(safe) if safe.is_file() else torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
+    config, path = _read(folder / "config.json"), folder / "model.safetensors"
+    path = path if path.is_file() else folder / "pytorch_model.bin"
+    weights = load_file(path) if path.suffix != ".bin" else torch.load(path, "cpu", weights_only=True)
+    by_name[f"{folder.name}/{path.name}/linear.weight"] = weights["linear.weight"]
     name = config.get("activation_function", "Tanh").rpartition(".")[2]
     if name not in _ACTIVATIONS or config.get("use_residual"):
         raise KeyError(f"a Dense layer with {name} or a residual")

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -74,6 +74,10 @@ class Evaluator:
         ):
             seed_everything(0)
             return self._measure(module.eval(), world, advance)
+
+    def describing(self, info: ModelInfo) -> "Evaluator":
+        """The same batches for another model, which may pool its outputs with other weights."""
+        return replace(self, data=replace(self.data, model=info))
 
     def _measure(self, module: nn.Module, world: World | None, advance: Callable[[int], None]) -> Metrics:
         size, place = self.batch_size or self.data.scoring_batch or self.data.batch_size, placement(module)

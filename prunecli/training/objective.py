@@ -15,7 +15,7 @@ from prunecli.models.resize import assigned
 from prunecli.training.batches import call, split
 from prunecli.training.evaluation import describe_batch, placement, sample_count, to_device
 from prunecli.training.tasks.inference import infer_task
-from prunecli.training.tasks.task import Task
+from prunecli.training.tasks.task import Task, Teacher
 from prunecli.usercode import blame
 
 # MACs a sample. A smaller model has little time to save, so on a CPU it keeps float32's precision.
@@ -26,14 +26,16 @@ CPU_BFLOAT16_FROM = 5_000_000
 class Objective:
     task: Task | None  # None with the user's own loss
     custom: Callable[..., Any] | None
-    teacher: nn.Module | None
+    teacher: Teacher | None
     settings: FinetuneSpec
     device: torch.device
     dtype: torch.dtype
     autocast: torch.dtype | None = None
 
     def moved_to(self, device: torch.device) -> "Objective":
-        return replace(self, device=device, teacher=None if self.teacher is None else self.teacher.to(device))
+        if self.teacher:
+            self.teacher.module.to(device)
+        return replace(self, device=device)
 
     def __call__(self, module: nn.Module, batch: Any) -> torch.Tensor:
         batch = to_device(batch, self.device, self.dtype)
@@ -64,7 +66,7 @@ def make_objective(
     batch: Any,
     settings: FinetuneSpec,
     custom: Callable[..., Any] | None,
-    teacher: nn.Module | None,
+    teacher: Teacher | None,
 ) -> Objective:
     """Tries one batch, so that a mismatch is named before training starts."""
     if custom and teacher:
@@ -91,7 +93,7 @@ def accelerate(objective: Objective, module: nn.Module, batch: Any, is_sharded: 
     objective = replace(objective, autocast=_autocast_type(objective, module, batch, is_sharded))
     if is_sharded:  # a trial that failed half-way would leave the processes out of step
         return objective
-    networks = [module, *filter(None, [objective.teacher])]
+    networks = [module, *([objective.teacher.module] if objective.teacher else [])]
     weights = [p for network in networks for p in network.parameters() if p.ndim == 4]
     for relayout in (True, False) if weights else (False,):
         for weight in weights:

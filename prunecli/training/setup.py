@@ -33,7 +33,7 @@ from prunecli.training.objective import Objective, accelerate, make_objective, s
 from prunecli.training.parallel import World
 from prunecli.training.penalty import PROBED_SAMPLES
 from prunecli.training.recipe import make_recipe
-from prunecli.training.tasks.task import Metrics
+from prunecli.training.tasks.task import Metrics, Teacher
 from prunecli.training.validation import dense_outputs, make_evaluator
 from prunecli.usercode import blame, load_code
 
@@ -46,7 +46,7 @@ def prepare(job: Job[FinetuneSpec], model: Model, world: World) -> tuple[Run, Me
     custom_loss = load_code(settings.loss) if isinstance(settings.loss, str) else settings.loss
     teacher, dense = _teacher(job, model), dense_outputs(job, has_text=False)
     # Where a sample has no target, a decoder reads what the teacher writes.
-    reader = replace(model, module=teacher) if teacher and model.info.has_decoder else model
+    reader = replace(model, module=teacher.module) if teacher and model.info.has_decoder else model
     evaluator = None if data_settings.val is None else make_evaluator(job, reader, dense, _as_metric(custom_loss))
     data = open_data("train", reader, data_settings, resources)
     require_familiar(model, data, data_settings, must_be_typical=False)
@@ -70,7 +70,7 @@ def prepare(job: Job[FinetuneSpec], model: Model, world: World) -> tuple[Run, Me
     if not is_sharded:
         module.to(world.device)
     if teacher is not None:
-        teacher.to(model.device).eval()
+        teacher.module.to(model.device).eval()
 
     batch = next(in_order(data, 8 if data.targets is None else 4))
     objective = make_objective(module, data, batch, settings, custom_loss, teacher)
@@ -85,7 +85,7 @@ def prepare(job: Job[FinetuneSpec], model: Model, world: World) -> tuple[Run, Me
     before = evaluator(module, sharing) if evaluator else None
     if evaluator and teacher and dense.is_needed:  # without labels, the teacher is what both are held against
         dense.is_filled = False
-        evaluator(teacher, sharing)
+        evaluator.describing(teacher.info)(teacher.module, sharing)
         before = evaluator(module, sharing)
     objective = accelerate(objective, module, batch, is_sharded)
 
@@ -123,22 +123,22 @@ def _as_metric(custom_loss: Callable[..., Any] | None) -> Callable[..., Any] | N
     return loss if custom_loss else None
 
 
-def _teacher(job: Job[FinetuneSpec], student: Model) -> nn.Module | None:
+def _teacher(job: Job[FinetuneSpec], student: Model) -> Teacher | None:
     if (source := job.settings.teacher) is None or isinstance(source, nn.Module):
-        teacher: nn.Module | None = copy_of(source)
-        return teacher
+        return None if source is None else Teacher(copy_of(source), student.info)
     opened = open_counterpart(source, job.settings.key, job.resources)
-    return model_of(opened, source, borrowed_settings(opened, job.model, student)).module
+    model = model_of(opened, source, borrowed_settings(opened, job.model, student))
+    return Teacher(model.module, model.info)
 
 
-def _sources(module: nn.Module, data: Data, evaluator: Evaluator | None, teacher: nn.Module | None) -> dict[str, Any]:
+def _sources(module: nn.Module, data: Data, evaluator: Evaluator | None, teacher: Teacher | None) -> dict[str, Any]:
     """Checksums of what a run learns from, for --resume to compare."""
     with blame("Reading the data"):
         return {
             "the checkpoint": [checksum_of(list(module.parameters()))],
             "the training data": fingerprint(data),
             "the validation data": fingerprint(evaluator.data) if evaluator else [],
-            "the teacher": [] if teacher is None else [checksum_of(tensors_of(teacher))],
+            "the teacher": [] if teacher is None else [checksum_of(tensors_of(teacher.module))],
         }
 
 

@@ -1,7 +1,7 @@
 """`--val` on any command. torch is imported only once there is data."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from tempfile import SpooledTemporaryFile
 from typing import TYPE_CHECKING, Any
@@ -50,11 +50,19 @@ class Comparison:
     before: Mapping[str, float]
 
     def after_writing(self, targets: Mapping[str, Tensor]) -> Scores:
-        """The same, for new tensors by their names in the checkpoint."""
+        """The scores with these new tensors, by their names in the checkpoint."""
+        from prunecli.checkpoint.live import to_torch
+        from prunecli.models.resize import assigned
         from prunecli.models.streaming import holding
 
-        saved = self.model.copies[0].state_dict
-        return self.under(holding(self.model, {k: targets.get(saved.prefix + k, t) for k, t in saved.tensors.items()}))
+        saved, pooling = self.model.copies[0].state_dict, self.model.info.pooling
+        pooled = {
+            w: to_torch(targets[name]) for name, w in (pooling.weights if pooling else {}).items() if name in targets
+        }
+        with assigned(self.model.module, pooled) if pooled else nullcontext():
+            return self.under(
+                holding(self.model, {k: targets.get(saved.prefix + k, t) for k, t in saved.tensors.items()})
+            )
 
     def under(self, change: AbstractContextManager[Any]) -> Scores:
         """A failure now must not cost the finished work, nor pass for a score."""
@@ -82,7 +90,9 @@ def compare(job: Job[Section], model: "Model | None", dense: "Comparison | bool"
 
     outputs = dense.evaluator.dense if isinstance(dense, Comparison) else dense_outputs(job) if dense else None
     # Without labels both must get the very same batches, down to what a decoder reads.
-    is_shared = isinstance(dense, Comparison) and outputs and outputs.is_needed
-    evaluator = dense.evaluator if isinstance(dense, Comparison) and is_shared else make_evaluator(job, model, outputs)
+    if isinstance(dense, Comparison) and outputs and outputs.is_needed:
+        evaluator = dense.evaluator.describing(model.info)
+    else:
+        evaluator = make_evaluator(job, model, outputs)
     with streaming(model, {}):
         return Comparison(model, evaluator, evaluator(model.module))

@@ -122,9 +122,7 @@ def _may_hold_weights(path: Path) -> bool:
 
 
 def is_data(state_dict: StateDict) -> bool:
-    """Whether these tensors in a folder belong to no layer, as saved logits, or to a sentence embedder's pooling."""
-    if state_dict.folder and re.fullmatch(r"\d+_Dense", state_dict.folder.name) and "/" in state_dict.place:
-        return True
+    """Whether these tensors in a folder, such as saved logits, belong to no layer."""
     is_side_file = state_dict.path is not None and not holds_weights(state_dict.path.name)
     return is_side_file and not any("." in key or key.endswith("weight") for key in state_dict.tensors)
 

@@ -11,7 +11,7 @@ from prunecli.config.schema import FinetuneSpec
 from prunecli.models.info import Boxes, Detector
 from prunecli.models.inputs import map_tensors
 from prunecli.training.batches import split
-from prunecli.training.tasks.task import Losses, Metrics, Task
+from prunecli.training.tasks.task import Losses, Metrics, Task, Teacher
 from prunecli.usercode import require_package
 
 _CONFIDENT = 0.25  # from which a detection counts as a label
@@ -23,11 +23,11 @@ class Detection(Task):
     detector: Detector
     name: str = "detection"
 
-    def losses(self, module: nn.Module, teacher: nn.Module | None, batch: Any, settings: FinetuneSpec) -> Losses:
+    def losses(self, module: nn.Module, teacher: Teacher | None, batch: Any, settings: FinetuneSpec) -> Losses:
         """A teacher's confident detections serve as a second set of labels."""
         inputs, target = split(batch)
         with torch.no_grad():
-            taught = confident(self.detector.detect(teacher, inputs)) if teacher else None
+            taught = confident(self.detector.detect(teacher.module, inputs)) if teacher else None
         own, imitating = (self.detector.loss(module, inputs, boxes) if boxes else None for boxes in (target, taught))
         return own, imitating
 

@@ -16,7 +16,7 @@ from prunecli.models.inputs import tensors_in
 from prunecli.training.batches import call, named_outputs, real_positions, split
 from prunecli.training.tasks.similarity import embedding
 from prunecli.training.tasks.supervised import TINY
-from prunecli.training.tasks.task import Losses, Metrics, Task, divergence, relative_error, summed
+from prunecli.training.tasks.task import Losses, Metrics, Task, Teacher, divergence, relative_error, summed
 
 Kind = Literal["scores", "embedding", "values", "unknown"]  # unknown: rows that may be scores or embeddings
 _ALL_CLASSES, _KEPT_CLASSES = 1024, 128
@@ -41,7 +41,7 @@ class Imitation(Task):
     is_binary: bool = False  # each output is a yes or no of its own
     name: str = "imitation"
 
-    def _rows(self, module: nn.Module, batch: Any) -> list[torch.Tensor]:
+    def _rows(self, module: nn.Module, batch: Any, info: ModelInfo) -> list[torch.Tensor]:
         """The first is what is scored. An embedder's tokens follow, since they say more of each sample."""
         inputs = split(batch)[0]
         result = call(module, inputs, self.info.options)
@@ -50,7 +50,7 @@ class Imitation(Task):
         real = real_positions(inputs, output)
         if self.kind == "embedding":
             tokens = [output if real is None else output[real]] * (output.ndim == 3)
-            return [embedding(result, inputs, self.info, self.output), *tokens]
+            return [embedding(result, inputs, info, self.output), *tokens]
         if self.kind == "values":
             return [
                 torch.atleast_1d(output).reshape(len(torch.atleast_1d(output)), -1) if real is None else output[real]
@@ -66,17 +66,17 @@ class Imitation(Task):
         output = output.movedim(1, -1) if output.ndim > 3 or (is_signal and not self.info.takes_tokens) else output
         return [torch.atleast_2d(output).flatten(0, -2) if real is None else output[real]]
 
-    def losses(self, module: nn.Module, teacher: nn.Module | None, batch: Any, settings: FinetuneSpec) -> Losses:
+    def losses(self, module: nn.Module, teacher: Teacher | None, batch: Any, settings: FinetuneSpec) -> Losses:
         assert teacher is not None
-        rows = self._rows(module, batch)
+        rows = self._rows(module, batch, self.info)
         with torch.no_grad():
-            taught = self._rows(teacher, batch)
+            taught = self._rows(teacher.module, batch, teacher.info)
         if self.kind == "scores":
             return None, divergence(rows[0], taught[0], settings.temperature or (1.0 if self.info.has_decoder else 2.0))
         return None, torch.stack(list(map(relative_error, rows, taught))).sum()
 
     def observe(self, module: nn.Module, batch: Any) -> tuple[torch.Tensor, None]:
-        rows, samples = self._rows(module, batch)[0], len(next(tensors_in(split(batch)[0])))
+        rows, samples = self._rows(module, batch, self.info)[0], len(next(tensors_in(split(batch)[0])))
         return rows[:: ceil(len(rows) / samples / _ROWS) | 1], None  # an odd step does not keep to a few columns
 
     def remembered(self, rows: torch.Tensor) -> Any:

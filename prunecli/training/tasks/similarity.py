@@ -11,7 +11,7 @@ from torch import nn
 from prunecli.config.schema import FinetuneSpec
 from prunecli.models.info import ModelInfo
 from prunecli.training.batches import call, named_outputs, real_positions, split
-from prunecli.training.tasks.task import Losses, Metrics, Task, relative_error
+from prunecli.training.tasks.task import Losses, Metrics, Task, Teacher, relative_error
 from prunecli.usercode import require_package
 
 _SHARPNESS = 20
@@ -29,6 +29,11 @@ def embedding(output: Any, inputs: Any, info: ModelInfo, key: str | None = None)
     return info.pooling(states, real) if info.pooling else (states * real[..., None]).sum(1) / real.sum(1, keepdim=True)
 
 
+def _embed(module: nn.Module, info: ModelInfo, batch: Any) -> torch.Tensor:
+    inputs = split(batch)[0]
+    return embedding(call(module, inputs, info.options), inputs, info)
+
+
 def _cosines(embeddings: torch.Tensor) -> torch.Tensor:
     """A batch has all the first texts, and then all the second ones."""
     first, second = embeddings.chunk(2)
@@ -44,20 +49,16 @@ class Similarity(Task):
     info: ModelInfo
     name: str = "similarity"
 
-    def _embed(self, module: nn.Module, batch: Any) -> torch.Tensor:
-        inputs = split(batch)[0]
-        return embedding(call(module, inputs, self.info.options), inputs, self.info)
-
     def observe(self, module: nn.Module, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        return _cosines(self._embed(module, batch)).cpu(), split(batch)[1].float().cpu()
+        return _cosines(_embed(module, self.info, batch)).cpu(), split(batch)[1].float().cpu()
 
-    def losses(self, module: nn.Module, teacher: nn.Module | None, batch: Any, settings: FinetuneSpec) -> Losses:
+    def losses(self, module: nn.Module, teacher: Teacher | None, batch: Any, settings: FinetuneSpec) -> Losses:
         """CoSENT (Su 2022): log(1 + Σ exp λ(cosᵢ − cosⱼ)) over the pairs that score i below j. Any scale will do."""
-        embeddings, scores = self._embed(module, batch), split(batch)[1]
+        embeddings, scores = _embed(module, self.info, batch), split(batch)[1]
         cosines = _SHARPNESS * _cosines(embeddings)
         loss = F.pad((cosines[:, None] - cosines)[scores[:, None] < scores], (1, 0)).logsumexp(0)
         with torch.no_grad():
-            taught = self._embed(teacher, batch) if teacher else None
+            taught = _embed(*teacher, batch) if teacher else None
         return loss, None if taught is None else _SHARPNESS * relative_error(embeddings, taught)
 
     def scores(self, tallies: Sequence[Any]) -> Metrics:

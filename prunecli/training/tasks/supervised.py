@@ -15,7 +15,7 @@ from prunecli.data.source import Data
 from prunecli.errors import InputError, some_of
 from prunecli.training.batches import call, named_outputs, split
 from prunecli.training.tasks.similarity import spearman
-from prunecli.training.tasks.task import Losses, Metrics, Task, divergence, summed
+from prunecli.training.tasks.task import Losses, Metrics, Task, Teacher, divergence, summed
 
 TINY = 1e-7
 
@@ -57,10 +57,10 @@ class Supervised(Task):
             return output.flatten(0, -2), target.flatten(0, -2).float()
         return output.flatten(0, -2), target.long().flatten()
 
-    def losses(self, module: nn.Module, teacher: nn.Module | None, batch: Any, settings: FinetuneSpec) -> Losses:
+    def losses(self, module: nn.Module, teacher: Teacher | None, batch: Any, settings: FinetuneSpec) -> Losses:
         output, target = self.observe(module, batch)
         with torch.no_grad():
-            taught = self.observe(teacher, batch)[0] if teacher else None
+            taught = self.observe(teacher.module, batch)[0] if teacher else None
         if self.name == "regression":
             return F.mse_loss(output, target), None if taught is None else F.mse_loss(output, taught)
         smoothing = settings.label_smoothing

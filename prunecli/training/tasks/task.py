@@ -2,23 +2,29 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from prunecli.config.schema import FinetuneSpec
+from prunecli.models.info import ModelInfo
 
 Metrics = dict[str, float]  # the first is the one that counts
 Losses = tuple[torch.Tensor | None, torch.Tensor | None]  # against the labels, and against the teacher
+
+
+class Teacher(NamedTuple):
+    module: nn.Module
+    info: ModelInfo
 
 
 class Task(ABC):
     name: str
 
     @abstractmethod
-    def losses(self, module: nn.Module, teacher: nn.Module | None, batch: Any, settings: FinetuneSpec) -> Losses: ...
+    def losses(self, module: nn.Module, teacher: Teacher | None, batch: Any, settings: FinetuneSpec) -> Losses: ...
 
     @abstractmethod
     def observe(self, module: nn.Module, batch: Any) -> tuple[Any, Any]:

@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from prunecli.checkpoint.hub import quietly
 from prunecli.config.schema import FinetuneSpec
 from prunecli.data.padding import IGNORED
 from prunecli.models.adapters import huggingface
 from prunecli.models.info import ModelInfo
 from prunecli.training.batches import call, named_outputs, split
-from prunecli.training.tasks.task import Losses, Metrics, Task, divergence
+from prunecli.training.tasks.task import Losses, Metrics, Task, Teacher, divergence
 from prunecli.usercode import require_package
 
 _SPARE_TOKENS = 16  # beyond twice the longest target, for a model that does not stop
@@ -27,7 +28,7 @@ class Transcripts(Task):
     info: ModelInfo
     tokenizer: Any
 
-    def losses(self, module: nn.Module, teacher: nn.Module | None, batch: Any, settings: FinetuneSpec) -> Losses:
+    def losses(self, module: nn.Module, teacher: Teacher | None, batch: Any, settings: FinetuneSpec) -> Losses:
         inputs, target = split(batch)
         tokens = target["tokens"]
         if self.name == "ctc":  # only the model knows how many frames each clip has
@@ -43,7 +44,7 @@ class Transcripts(Task):
         if teacher is None:
             return loss, None
         with torch.no_grad():
-            taught = named_outputs(call(teacher, inputs, self.info.options))["logits"]
+            taught = named_outputs(call(teacher.module, inputs, self.info.options))["logits"]
         return loss, divergence(output.logits[rows].float(), taught[rows].float(), settings.temperature or 1.0)
 
     def observe(self, module: nn.Module, batch: Any) -> tuple[list[str], list[str]]:
@@ -53,7 +54,8 @@ class Transcripts(Task):
         steps = 2 * target["tokens"].shape[1] + _SPARE_TOKENS
         given = {key: value for key, value in inputs.items() if not key.startswith("decoder_")}
         written = huggingface.generate(module, given, min(steps, (self.info.positions or 2 * steps) - 4))
-        return self.tokenizer.batch_decode(written, skip_special_tokens=True), target["texts"]
+        with quietly():
+            return self.tokenizer.batch_decode(written, skip_special_tokens=True), target["texts"]
 
     def scores(self, tallies: Sequence[Any]) -> Metrics:
         written, wanted = ([text for tally in tallies for text in tally[side]] for side in (0, 1))
