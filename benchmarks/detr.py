@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from harness import PRUNECLI, print_header, print_machine, print_row, remove, run_once
+from harness import PRUNECLI, print_header, print_machine, print_row, run_once
 
 NAME = "facebook/detr-resnet-50"
 SIZE = {"shortest_edge": 384, "longest_edge": 512}
@@ -49,9 +49,11 @@ def main(work, coco):
     work.mkdir(parents=True, exist_ok=True)
     options = ["--calibration", coco / "data.yaml", "--effort", "fast", "--input-shape", "1,3,384,384", "-q"]
     timings = {NAME: ""}
-    for command in (["sparsify"], ["slim", "--macs", 0.7]):
-        remove(output := work / f"detr.{command[0]}")
-        timings[output] = run_once([PRUNECLI, *command, f"hf://{NAME}", *options, "-o", output])
+    for command in (["sparsify"], ["slim", "--macs", 0.7, "--scope", "global"]):
+        output = work / f"detr.{command[0]}"
+        timings[output] = (
+            "" if output.exists() else run_once([PRUNECLI, *command, f"hf://{NAME}", *options, "-o", output])
+        )
     print_machine()
     print_header("Model", "mAP", "mAP50", "Whole command")
     for source, timing in timings.items():

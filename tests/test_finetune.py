@@ -136,6 +136,18 @@ def test_the_automatic_penalty_separates_the_scales(cli, optimizer):
     assert report["metrics"]["top1"] > 90 and sum(report["scales"]["counts"]) == 128
 
 
+def test_the_automatic_penalty_never_wrecks_its_input(cli):
+    """However small the loss's own scale is, and however large the steps."""
+    common = ("--model", "tiny.py:oversized", *DATA, "-b", 64, "--force")
+    cli.json("finetune", *common, "--from-scratch", "--steps", 100, "-o", "model.pt")
+    spec(optimizer="adamw", clip=1e-4)
+    report = cli.json("finetune", "model.pt", *common, "--steps", 100, "--bn-l1", "auto")
+    assert report["metrics"]["top1"] > 0.95 * report["metrics_before"]["top1"] > 80
+    wild = ("--steps", 2, "--lr", 10, "--bn-l1", "auto", "-o", "wild.pt")
+    cli.fails("finetune", "model.pt", *common, *wild, saying="nothing was written", code=3)
+    assert not Path("wild.pt").exists()
+
+
 def test_accumulation_equals_a_larger_batch(cli):
     network("plain")
     cli.json("finetune", "model.pt", *PLAIN, *DATA, "--steps", 9, "-b", 48, "-o", "a.pt")

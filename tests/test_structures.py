@@ -333,3 +333,20 @@ def test_a_manifest_of_version_2_loads():
         expected = json.loads(file.metadata()["output"])
     model = prunecli.load(path, model=Transformer(8, 2))
     torch.testing.assert_close(model(torch.linspace(-1, 1, 48).view(1, 6, 8)), torch.tensor(expected))
+
+
+class Described(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden_dim, self.width, self.epochs = 32, 32, 32
+        self.a, self.b = nn.Linear(8, 32), nn.Linear(32, 3)
+
+    def forward(self, x):
+        return self.b(self.a(x).relu()) / self.width
+
+
+def test_an_attribute_that_only_other_code_reads_follows_its_width():
+    torch.save(Described().state_dict(), "model.pt")
+    prunecli.slim("model.pt", model=Described, input_shape=(1, 8), keep=0.5)
+    model = prunecli.load("model.slim.pt", model=Described)
+    assert (model.a.out_features, model.hidden_dim, model.width, model.epochs) == (16, 16, 32, 32)

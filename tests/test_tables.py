@@ -143,6 +143,13 @@ def test_a_table_of_numbers(cli):
     assert loss_on("model.pt", "bare.csv", columns={"label": 61}, **options) == wanted
     with pytest.raises(prunecli.InputError, match="--columns label=61"):
         loss_on("model.pt", "bare.csv", **options)
+    write_table("turned.csv", label=y.tolist(), **dict(reversed(columns.items())))
+    assert (
+        prunecli.finetune("model.pt", train="commas.csv", val="turned.csv", dry_run=True, **options).metrics_before[
+            "loss"
+        ]
+        == wanted
+    )
     write_table("gap.csv", **columns | {"t7": [1, "1,234", *[1] * 10]}, label=y.tolist())
     with pytest.raises(prunecli.InputError, match="row 3: `t7` is '1,234'"):
         loss_on("model.pt", "gap.csv", **options)

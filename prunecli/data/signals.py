@@ -3,6 +3,7 @@
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,22 @@ from prunecli.data.columns import find_roles, is_row_number
 from prunecli.data.labels import label_reader
 from prunecli.data.request import Request
 from prunecli.data.source import Data
-from prunecli.data.tables import Chunk, as_number, place_in, read_chunks
+from prunecli.data.tables import SUFFIXES, Chunk, as_number, place_in, read_chunks
 from prunecli.errors import InputError, some_of
 
 
 def read_signals(request: Request) -> Data:
     path, model, given = request.path, request.model, request.columns
     blocks, cells, unused = [], list[tuple[Any, int, bool]](), dict[str, None]()
+    order = _fitted_order(request)
     for chunk in (chunk for chunk in read_chunks(path) if chunk.places):
         label = find_roles(path, chunk.columns, ["label"], given).get("label")
         rest = [name for name in chunk.columns if name != label and not is_row_number(name)]
         inputs = [name for name in rest if fnmatchcase(name.casefold(), given.get("x", "*").casefold())]
         if not inputs:
             raise InputError(f"{path} has no inputs among {some_of(list(chunk.columns))}. Check --columns x=GLOB.")
-        unused |= dict.fromkeys(name for name in rest if name not in set(inputs))
+        inputs = sorted(inputs, key=order.__getitem__) if order.keys() >= set(inputs) else inputs
+        unused |= dict.fromkeys(set(rest).difference(inputs))
         blocks.append(np.concatenate([_numbers(request, chunk, name) for name in inputs], 1))
         if label and request.wants_labels:
             cells += [
@@ -52,8 +55,16 @@ def read_signals(request: Request) -> Data:
         reader = label_reader(request)  # a word among numbers is a slip
     y = reader.tensor([reader.row(*cell) for cell in cells]) if cells else None
     data = from_arrays(request, {"x": x.reshape(len(x), *shape)}, y)
-    notes = [f"These columns of {path.name} were not read: {some_of(list(unused))}."] * bool(unused)
+    notes = [f"These columns of {path.name} were not read: {some_of(sorted(unused))}."] * bool(unused)
     return replace(data, classes=list(reader.names) * bool(words), guesses_classes=is_guessed, notes=notes + data.notes)
+
+
+def _fitted_order(request: Request) -> dict[str, int]:
+    """A model knows its inputs by position alone, so the validation table's columns follow the training table's."""
+    other = request.settings.train or request.settings.calibration
+    path = Path(other).expanduser() if request.role == "val" and isinstance(other, str | Path) else Path()
+    chunk = next(read_chunks(path), None) if path.is_file() and path.suffix.lower() in SUFFIXES else None
+    return {name: index for index, name in enumerate(chunk.columns if chunk else ())}
 
 
 def _numbers(request: Request, chunk: Chunk, name: str) -> NDArray[np.float32]:
