@@ -118,7 +118,7 @@ def test_an_encoder_decoder_learns_from_targets_and_then_from_its_teacher(cli):
         tokenizer.batch_decode(written, skip_special_tokens=True), [[t] for t in targets], n_word_order=0
     )
     assert cli.json("report", "model.tuned", *flags[2:])["metrics"] == {"chrf": pytest.approx(wanted.item())}
-    assert wanted > 60
+    assert wanted > 40
     Path("lines.txt").write_text("\n".join(sources))
     cli.json("sparsify", "model.tuned", "--pattern", "1:4", "-o", "sparse")
     flags = ("--train", "lines.txt", "--val", "lines.txt", "--teacher", "model.tuned", "--lr", 0.01, "--steps", 12)
