@@ -167,6 +167,7 @@ class Calibration:
     seconds: float | None = None
     estimated_seconds: float | None = None  # in a dry run
     estimated_bytes: int | None = None
+    synthetic: bool = False  # the samples were made from the model
 
 
 @dataclass(frozen=True)

@@ -223,7 +223,7 @@ def test_the_advice_works_when_followed(cli, is_pickled):
     save({"net": model if is_pickled else model.state_dict(), "other": Net().state_dict()})
     np.savez("DATA.npz", x=samples(16, 3, 8, 8).numpy(), y=np.arange(16) % 10)
     flags = ("--trust-pickle",) if is_pickled else ("--model", "oracles:Net")
-    advice = cli.json("sparsify", "model.pt", "--key", "net", *flags)["notes"][-1]
+    advice = cli.json("sparsify", "model.pt", "--key", "net", *flags)["notes"][-3]
     cli.json(*shlex.split(advice.partition(": prunecli ")[2].replace("DATA", "DATA.npz")), "--steps", 1)
     tuned = torch.load("model.sparse.tuned.pt", weights_only=False)["net"]
     assert holds((tuned.state_dict() if is_pickled else tuned)["fc.weight"])
@@ -235,6 +235,6 @@ def test_no_advice_leads_nowhere(cli):
     transformers.BertModel(
         transformers.BertConfig(**llama(0).config.to_diff_dict() | {"model_type": "bert"})
     ).save_pretrained("bert")
-    assert "--teacher bert" in cli.json("sparsify", "bert")["notes"][-1]
+    assert "--teacher bert" in cli.json("sparsify", "bert")["notes"][-3]
     assert "\ncfg" not in cli("slim", "bert", "--keep", 0.5).out
     assert not any("ONNX file" in cli(name, "--help").out for name in ("slim", "finetune", "export"))

@@ -14,12 +14,14 @@ from prunecli.calibrate.effort import EFFORTS, Effort
 from prunecli.calibrate.forward.lockstep import Lockstep, require_isolated_passes
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
 from prunecli.calibrate.forward.profile import Profile, affordable, profile_model
+from prunecli.calibrate.forward.spill import spilling
 from prunecli.calibrate.gradient.distillation import distil
 from prunecli.calibrate.plan import Plan
 from prunecli.calibrate.resume import ResumeLog, open_log, resume_folder
 from prunecli.calibrate.samples import Samples, draw, lines_for
 from prunecli.calibrate.schedule import Schedule, estimate_seconds, make_schedule
 from prunecli.calibrate.sequential import SequentialPass
+from prunecli.calibrate.synthetic.synthesis import is_synthetic, synthesise
 from prunecli.checkpoint.live import from_torch
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Tensor
@@ -49,6 +51,8 @@ class Context:
     prediction: Prediction
     notes: tuple[str, ...]
     quiet: bool
+    is_synthetic: bool = False
+    unspent: float = 0.0  # the seconds of making samples that a dry run skipped
     started: float = 0.0  # by `time.perf_counter`; reading, ranking and permuting count as calibration too
 
 
@@ -65,26 +69,34 @@ def computing(model: Model) -> Iterator[None]:
 def make_context(job: Job[PruningSpec], model: Model) -> Context:
     require_plain_weights(model.module)
     effort, seed = EFFORTS[job.settings.effort], job.settings.seed or 0
+    beside = job.writes_to.path.absolute().parent if job.writes_to else None  # TMPDIR may itself be in memory
+    spill = job.resources.enter_context(spilling(beside if beside and beside.is_dir() else None))
+    is_made, unspent = is_synthetic(job.data.calibration), 0.0
     with computing(model):
-        data = open_data("calibration", model, job.data, job.resources)
-        require_familiar(model, data, job.data, must_be_typical=True)
-        samples = draw(data, job.data.samples, job.data.batch_size, effort, seed)
+        if is_made:
+            data, unspent = synthesise(job, model, effort, spill)
+        else:
+            data = open_data("calibration", model, job.data, job.resources)
+            require_familiar(model, data, job.data, must_be_typical=True)
+        samples = draw(data, job.data.samples, job.data.batch_size, effort, seed, spill)
         profile = profile_model(model, samples, job.model)
         count = samples.count
         if data.lengths and isinstance(job.settings, SlimSpec):
             tokens = next(tensors_in(samples.held[0].values)).numel()
             count = max(lines_for(data, profile.macs / tokens, effort), count)
         if job.data.samples is None and (count := min(count, affordable(samples, profile))) != samples.count:
-            samples = draw(data, count, job.data.batch_size, effort, seed)
+            samples = draw(data, count, job.data.batch_size, effort, seed, spill)
             profile = profile_model(model, samples, job.model)
         if model.info.library != "transformers":  # those keep nothing, and may be too large to hold
             require_isolated_passes(model, profile, samples)
-        return Context(samples, profile, effort, prediction_of(model, data), tuple(data.notes), job.quiet)
+        return Context(
+            samples, profile, effort, prediction_of(model, data), tuple(data.notes), job.quiet, is_made, unspent
+        )
 
 
 def estimate(model: Model, plan: Plan, context: Context) -> Calibration:
     schedule = make_schedule(model, plan, context.samples, context.profile, context.effort)
-    seconds = estimate_seconds(schedule, context.profile.runner)
+    seconds = context.unspent + estimate_seconds(schedule, context.profile.runner)
     return replace(_outline(context), estimated_seconds=seconds, estimated_bytes=schedule.memory + _LIBRARY_BYTES)
 
 
@@ -111,6 +123,7 @@ def calibrate(
             agreement, error = compare_outputs(outputs, samples, context.prediction)
     layers = [Fit(model.name_on_disk(name), *errors) for e in log.entries for name, errors in e["layers"].items()]
     blocks = [Fit(entry["block"] or "(the model)", *entry["errors"]) for entry in log.entries if entry["errors"]]
+    agreement = None if context.is_synthetic else agreement  # it would pass for accuracy
     report = replace(_outline(context), agreement=agreement, output_error=error, resumed_blocks=resumed)
     return log.tensors, replace(report, layers=tuple(layers), blocks=tuple(blocks))
 
@@ -118,7 +131,8 @@ def calibrate(
 def _outline(context: Context) -> Calibration:
     samples, runner = context.samples, context.profile.runner
     precision = str(runner.autocast or runner.dtype).removeprefix("torch.")
-    return Calibration(context.effort.name, samples.count, samples.held_count, runner.device.type, precision)
+    outline = Calibration(context.effort.name, samples.count, samples.held_count, runner.device.type, precision)
+    return replace(outline, synthetic=context.is_synthetic)
 
 
 def _distil(

@@ -13,10 +13,12 @@ class Effort:
     text_views: int
     passes: int  # of gradient steps over the samples for each block, or one for each view if those are more
     distilling_passes: int  # the same for the whole model, each on a fresh view
+    drawn_share: float  # of the synthetic images for a large model; the rest are crops of those
+    inversion_steps: int  # on each
 
 
 EFFORTS = {
-    "fast": Effort("fast", 9, 12, 1, 1, 1, 0, 0),
-    "default": Effort("default", 18, 32, 1, 12, 3, 3, 0),
-    "best": Effort("best", 36, 48, 4, 16, 8, 8, 12),
+    "fast": Effort("fast", 9, 12, 1, 1, 1, 0, 0, 3 / 8, 6),
+    "default": Effort("default", 18, 32, 1, 12, 3, 3, 0, 1, 10),
+    "best": Effort("best", 36, 48, 4, 16, 8, 8, 12, 3 / 4, 16),
 }

@@ -15,6 +15,7 @@ import torch
 
 from prunecli.calibrate.augmentation import varied_images, varied_text
 from prunecli.calibrate.effort import Effort
+from prunecli.calibrate.forward.spill import Spill, kept
 from prunecli.data.source import Data, Indices, derive_seed, seed_everything
 from prunecli.models.inputs import Inputs, as_inputs, map_tensors, tensors_in
 from prunecli.training.batches import split
@@ -22,7 +23,7 @@ from prunecli.training.evaluation import sample_count
 from prunecli.usercode import blame
 
 _SAMPLES, _TOKENS = 256, 16_384  # taken by default
-_HELD_OUT_EVERY = 12
+HELD_OUT_EVERY = 12
 _BATCH_TOKENS = 512
 _LINE_TOKENS, _LINE_MACS = 100_000, 2.5e12  # at most, in one pass over the lines
 
@@ -34,27 +35,28 @@ class Samples:
     held: Sequence[Inputs]
     count: int
     held_count: int
+    spill: Spill
     surplus: float = 1.0  # how many times the usual number of samples the effort got
     views: int = 1
     augment: Callable[[int], Iterator[Inputs]] | None = None  # makes the view of this number
     are_many_lines: bool = False  # so many that the whole model can be trained on them
 
 
-def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, seed: int) -> Samples:
+def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, seed: int, spill: Spill) -> Samples:
     """Evenly spaced, since data is often sorted by class or source. Labels are dropped."""
     seed_everything(derive_seed(seed))
     if data.fetch is None:
-        samples = _from_loader(data, count or _SAMPLES * effort.sample_multiple)
+        samples = _from_loader(data, count or _SAMPLES * effort.sample_multiple, spill)
         return replace(samples, surplus=_surplus(samples.count, _SAMPLES, effort))
     fetch = data.fetch
     first = next(tensors_in(inputs_of(fetch(np.zeros(1, np.int64), None)).values), torch.empty(0))
     window = first.numel() if data.is_windows else 0
-    usual = max(_TOKENS // window, 8) if window else _SAMPLES
+    usual = usual_count(window)
     count = min(count or usual * effort.sample_multiple, data.count)
     chosen = np.arange(count) * data.count // count
     if data.prefetch:
         data.prefetch(chosen)
-    is_held = np.arange(count) % _HELD_OUT_EVERY == min(count, _HELD_OUT_EVERY) - 1
+    is_held = np.arange(count) % HELD_OUT_EVERY == min(count, HELD_OUT_EVERY) - 1
     size = batch_size or (max(_BATCH_TOKENS // window, 1) if window else max(data.batch_size // 4, 1))
     # A single sample has to serve as both.
     fit, held = chosen[~is_held] if count > 1 else chosen, chosen[is_held]
@@ -81,9 +83,16 @@ def draw(data: Data, count: int | None, batch_size: int | None, effort: Effort, 
 
     view = augmented if window or data.augments else None
     surplus = _surplus(count, usual, effort)
-    views = ceil((effort.text_views if window else effort.image_views if view else 1) / surplus)
-    fit_batches, held_batches = list(batches(fit, fit_size)), list(batches(held, size))
-    return Samples(data.name, fit_batches, held_batches, count, len(held), surplus, views, view, are_many_lines)
+    views = ceil((effort.text_views if window else effort.image_views if view else 1) / max(count / usual, 1))
+    fit_batches, held_batches = (
+        [kept(own, spill) for own in batches(*part)] for part in ((fit, fit_size), (held, size))
+    )
+    return Samples(data.name, fit_batches, held_batches, count, len(held), spill, surplus, views, view, are_many_lines)
+
+
+def usual_count(window: int) -> int:
+    """Of windows of this many tokens, or with 0 of other samples."""
+    return max(_TOKENS // window, 8) if window else _SAMPLES
 
 
 def _by_length(indices: Indices, lengths: Indices, generator: np.random.Generator) -> list[Indices]:
@@ -105,23 +114,23 @@ def _surplus(count: int, usual: int, effort: Effort) -> float:
     return min(max(count / usual, 1), effort.sample_multiple)
 
 
-def _from_loader(data: Data, count: int) -> Samples:
+def _from_loader(data: Data, count: int, spill: Spill) -> Samples:
     """Its first batches. If there are few, the first lends some samples to be held out."""
     batches, sizes = [], [0]
     with blame(f"Reading from {data.name}"):
         for batch in islice(data.loader or (), count):
-            batches.append(inputs_of(batch))
+            batches.append(kept(inputs_of(batch), spill))
             sizes.append(sample_count(batch))
             if sum(sizes) >= count:
                 sizes[-1] -= sum(sizes) - count
                 batches[-1] = _rows(batches[-1], sample_count(batch), slice(sizes[-1]))
                 break
-    held = len(batches) // _HELD_OUT_EVERY or int(len(batches) > 1 and sizes[1] == 1)
+    held = len(batches) // HELD_OUT_EVERY or int(len(batches) > 1 and sizes[1] == 1)
     if held:
-        return Samples(data.name, batches[held:], batches[:held], sum(sizes), sum(sizes[: held + 1]))
-    size, held = sizes[1], max(min(sum(sizes) // _HELD_OUT_EVERY, sizes[1] - 1), 1)
+        return Samples(data.name, batches[held:], batches[:held], sum(sizes), sum(sizes[: held + 1]), spill)
+    size, held = sizes[1], max(min(sum(sizes) // HELD_OUT_EVERY, sizes[1] - 1), 1)
     rest = _rows(batches[0], size, slice(held if size > 1 else 0, None))
-    return Samples(data.name, [rest, *batches[1:]], [_rows(batches[0], size, slice(held))], sum(sizes), held)
+    return Samples(data.name, [rest, *batches[1:]], [_rows(batches[0], size, slice(held))], sum(sizes), held, spill)
 
 
 def _rows(inputs: Inputs, size: int, rows: slice) -> Inputs:

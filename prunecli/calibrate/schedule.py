@@ -12,6 +12,7 @@ import torch
 from prunecli.calibrate.effort import Effort
 from prunecli.calibrate.forward.profile import LayerProfile, Profile
 from prunecli.calibrate.forward.runner import Runner
+from prunecli.calibrate.forward.spill import BUDGET
 from prunecli.calibrate.layerwise.hessian import FEWEST_ROWS
 from prunecli.calibrate.plan import Plan
 from prunecli.calibrate.samples import Samples
@@ -94,7 +95,10 @@ def make_schedule(model: Model, plan: Plan, samples: Samples, profile: Profile, 
         + 4 * changing
         + 8 * in_block
         + max(solving_memory, training)
-        + 8 * profile.runner.arithmetic.itemsize * activations
+        + min(
+            8 * profile.runner.arithmetic.itemsize * activations,
+            2 * BUDGET if profile.runner.device.type == "cpu" else 1 << 62,
+        )
     )
     return Schedule(
         views, steps, step_work, layers, last_block, distilling_steps, 4 * sum(step_work.values()) // 3, memory

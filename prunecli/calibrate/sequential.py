@@ -16,6 +16,7 @@ from prunecli.calibrate.effort import Effort
 from prunecli.calibrate.forward.coroutine import Coroutine, Place
 from prunecli.calibrate.forward.events import Entry, Exit, Normalising, Use
 from prunecli.calibrate.forward.lockstep import Lockstep, advance, close
+from prunecli.calibrate.forward.spill import kept
 from prunecli.calibrate.gradient.blocks import Block, Example, finetune_block
 from prunecli.calibrate.layerwise.fit import Errors, LayerInputs, collect, fit_layer, target_for
 from prunecli.calibrate.layerwise.norms import correct_norm
@@ -88,10 +89,14 @@ class SequentialPass:
             self._views += 1
             return
         if block in self.schedule.steps and self._is_fitting and not here[0].event.is_routed:
-            keep = torch.clone if block in self.profile.mutating else torch.detach
             passes = (batch.pruned for batch in self.batches if batch.pruned.place == place)
-            self._block_inputs[block] = {own: Inputs(*map_tensors(own.event.inputs.values, keep)) for own in passes}
+            self._block_inputs[block] = {own: self._kept(own.event.inputs, block) for own in passes}
         advance(here)
+
+    def _kept(self, inputs: Inputs, block: str) -> Inputs:
+        if block not in self.profile.mutating:
+            return Inputs(*map_tensors(inputs.values, lambda tensor: tensor))
+        return kept(Inputs(*map_tensors(inputs.values, torch.clone)), self.samples.spill)
 
     def _is_due(self, place: Place) -> bool:
         """A weight or a norm that runs several times is fitted at its first."""
@@ -134,8 +139,8 @@ class SequentialPass:
     def _at_norm(self, place: Place, here: Sequence[Coroutine]) -> None:
         batches = [b for b in self.batches if b.dense.place == place == b.pruned.place and not b.is_held]
         if batches and self._is_due(place):
-            kept, norm = self.plan.indices.get(place.name, {}).get(0), batches[0].pruned.event
-            correct_norm([b.pruned.event for b in batches], [b.dense.event for b in batches], kept)
+            channels, norm = self.plan.indices.get(place.name, {}).get(0), batches[0].pruned.event
+            correct_norm([b.pruned.event for b in batches], [b.dense.event for b in batches], channels)
             self.pair.round(place.name, norm.mean, norm.variance)
             self._changed.update({place.name, place.name.removesuffix("mean") + "var"} & self.plan.changeable)
         advance(here)
@@ -145,8 +150,8 @@ class SequentialPass:
         self._shared, inputs, errors = None, self._block_inputs.pop(path, {}), None
         names = within(path, pair.pruned_tensors)
         trainable = {name: pair.pruned_tensors[name] for name in names if name in self.plan.trainable}
-        module, kept = pair.pruned.get_submodule(path), self.plan.output_indices.get(path, ())
-        block = Block(pair, module, trainable, kept, path in self.profile.mutating)
+        module, indices = pair.pruned.get_submodule(path), self.plan.output_indices.get(path, ())
+        block = Block(pair, module, trainable, indices, path in self.profile.mutating)
         if self._is_fitting:
             errors = self._finetune(block, place, inputs)
             self._changed.update(self.plan.changeable.intersection(names))

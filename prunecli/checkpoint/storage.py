@@ -141,6 +141,9 @@ class File:
         """Claim the space now: a full disk fails early, and threads write faster into it."""
         if hasattr(os, "posix_fallocate") and size:
             self._call(os.posix_fallocate, 0, size)
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
         self._call(os.ftruncate, size)
 
 

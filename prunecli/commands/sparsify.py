@@ -95,5 +95,5 @@ def _report(job: Job[SparsifySpec], masking: Masking, masked: Masked, size_befor
         before=replace(densities.totals(measured, size_before, before=True), macs=macs),
         coverage=densities.coverage([pair for pair in measured if pair[0].pattern]),
         tensors=densities.tensor_reports(measured, masked.manifest),
-        notes=(*notes, advice if changed else "The weights already held the pattern; none changed."),
+        notes=(*notes, *(advice if changed else ["The weights already held the pattern; none changed."])),
     )

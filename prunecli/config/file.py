@@ -10,7 +10,7 @@ import pydantic
 import yaml
 
 from prunecli.config.schema import Spec, marks
-from prunecli.config.values import CODE, DERIVED, LIST, PATH, SettingError
+from prunecli.config.values import CODE, DERIVED, LIST, PATH, SYNTHETIC, SettingError
 from prunecli.errors import InputError, suggestion
 from prunecli.usercode import is_code_reference
 
@@ -156,6 +156,8 @@ def _finish(section: Any, place: Place, document: _Document) -> Any:
 
 def _rebase(value: Any, item: Field[Any], folder: Path) -> Any:
     if not isinstance(value, str) or value.startswith("hf://"):
+        return value
+    if (item.name, value) == ("calibration", SYNTHETIC) and not (folder / value).exists():
         return value
     is_path = ".py:" in value if is_code_reference(value) and CODE in marks(item) else PATH in marks(item)
     return str(folder / Path(value).expanduser()) + "/" * value.endswith("/") if is_path else value

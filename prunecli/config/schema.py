@@ -241,7 +241,9 @@ class ValidationData(Settings):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CalibrationData(Settings):
-    calibration: Dataset = flag("DATA", f"Unlabelled samples to repair the pruned model with. {_DATA_KINDS}")
+    calibration: Dataset = flag(
+        "DATA", f"Unlabelled samples to repair the pruned model with, or `synthetic` if you have none. {_DATA_KINDS}"
+    )
     samples: Count = flag(
         "N", "How many of them to use. Default: 256, or 16,384 tokens; more for slim's short lines and at best effort."
     )

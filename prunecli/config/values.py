@@ -14,6 +14,7 @@ PathLike = str | os.PathLike[str]
 Validator = Callable[[str, Any], None]  # takes a setting's key and its value
 # Marks: a path or code is relative to its spec file, a list may be one value, and no file gives what is derived.
 PATH, CODE, LIST, DERIVED = "path", "code", "list", "derived"
+SYNTHETIC = "synthetic"  # in place of calibration data
 
 
 class SettingError(InputError):

@@ -97,7 +97,7 @@ def _metrics(report: Report) -> list[str]:
 def _calibration(done: Calibration | None) -> list[str]:
     if done is None:
         return []
-    samples = f"{done.samples:,} samples ({done.held_out} held out)"
+    samples = f"{done.samples:,} {'synthetic ' * done.synthetic}samples ({done.held_out} held out)"
     lines = [f"{'Calibration':<12}{samples}, {done.effort} effort, {done.device}, {done.precision}"]
     if done.estimated_seconds is not None and done.estimated_bytes is not None:
         duration = (
@@ -109,7 +109,10 @@ def _calibration(done: Calibration | None) -> list[str]:
     if done.agreement is not None:
         lines.append(f"{'Agreement':<12}{done.agreement:.1f}% of the held-out predictions equal the dense model's")
     if done.output_error is not None:
-        lines.append(f"{'Error':<12}{done.output_error:.1%} of the held-out outputs")
+        lines.append(
+            f"{'Error':<12}{done.output_error:.1%} of the held-out outputs"
+            + ", on synthetic samples; real ones will differ" * done.synthetic
+        )
     if done.seconds is not None:
         resumed = f", going on after block {done.resumed_blocks}" if done.resumed_blocks else ""
         lines.append(f"{'Took':<12}{done.seconds:.1f} s{resumed}")

@@ -11,6 +11,7 @@ from prunecli.reporting.verdict import verdict
 from prunecli.results import GroupReport, LayerWidth, Report, TensorReport
 
 _MAX_ROWS = 60
+_COMMANDS = ("prunecli slim ", "prunecli sparsify ")
 _INDEX = re.compile(r"\.[0-9]+")
 
 
@@ -31,7 +32,7 @@ def render(report: Report, width: int = 80, verbose: bool = False) -> str:
     blocks += summary_blocks(report, width, verbose)
     # Without a score, the advice on what to do next comes last.
     notes = [*report.notes, verdict(report)] if report.metrics else [verdict(report), *report.notes]
-    blocks += [wrap(note, width) for note in notes if note]
+    blocks += [[printable(note)] if note.startswith(_COMMANDS) else wrap(note, width) for note in notes if note]
     blocks.append(check_lines(report, width))
     return "\n\n".join("\n".join(block) for block in blocks if block)
 

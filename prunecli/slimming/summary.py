@@ -121,7 +121,7 @@ def describe_slimmed(
         removed=tuple(path for path, _ in model.module.named_modules() if path in gone),
         cfg=edited.cfg or tuple(cfg.cfg_of(graph, cfg.cfg_layers(graph, limits.eligible_by), cut.indices)),
         layers=tuple(_layer_widths(model, graph, cut)),
-        notes=(*notes, recovery_advice(job, model.record) if cut else "No channel was removed."),
+        notes=(*notes, *(recovery_advice(job, model.record) if cut else ["No channel was removed."])),
         groups=describe_groups(model, graph, cut.choice, cut.pinned, {}, gone),
         proof=describe_proof(model, graph, cut.choice) if cut else None,
         takes_cfg=model.reference == "cfg" or takes(type(model.module), "cfg"),

@@ -27,11 +27,12 @@ from prunecli.calibrate.forward.events import (
 )
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
 from prunecli.calibrate.forward.profile import Profile
+from prunecli.calibrate.forward.spill import Held
 from prunecli.calibrate.gradient.losses import floats_in
 from prunecli.calibrate.samples import Samples, first_samples, real_tokens, size_of
 from prunecli.errors import InputError, trying
 from prunecli.graph.reindex import reindex
-from prunecli.models.inputs import Inputs
+from prunecli.models.inputs import Inputs, tensors_in
 from prunecli.models.model import Model
 from prunecli.models.structure import is_inside
 from prunecli.usercode import blame
@@ -43,6 +44,29 @@ class Batch(NamedTuple):
     is_held: bool  # out of the fit, to validate it
     real: torch.Tensor | None  # [samples, tokens]: which are not padding
     size: int
+
+
+class _Spilling(Watcher):
+    """Notes each tensor that the pass makes, and lets those that are alive at a pause go to disk."""
+
+    def __init__(self, module: nn.Module, listener: Listener, held: Held) -> None:
+        super().__init__(module, self._pause)
+        self.held, self.outer = held, listener
+
+    def _pause(self, event: Event) -> Any:
+        self.held.settle()
+        self.held.add(tensors_in(reply := self.outer(event)))
+        return reply
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        results = result if type(result) in (tuple, list) else (result,)
+        self.held.add(own for own in results if torch.is_tensor(own) and self._owner(own) is None)
+        return result
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        self.held.release()
 
 
 @dataclass(eq=False)
@@ -69,7 +93,11 @@ class Lockstep:
         def forward(module: nn.Module, inputs: Inputs, listener: Listener) -> Any:
             if module is self.pair.pruned:
                 listener = partial(self._in_dense_order, listener)
-            with blame(f"Running the model on {self.samples.name}"), Watcher(module, listener):
+            with (
+                blame(f"Running the model on {self.samples.name}"),
+                _Spilling(module, listener, Held(self.samples.spill)) as watcher,
+            ):
+                watcher.held.add(tensors_in(inputs.values))
                 return runner(module, inputs)
 
         for inputs in map(runner.prepared, batches):

@@ -1,0 +1,1 @@
+"""Calibration samples that are made from the model itself."""
