@@ -102,6 +102,14 @@ def test_two_images_and_their_mask_are_cropped_alike():
     assert prunecli.finetune(Siamese(), **options, steps=20, lr=0.03).metrics["miou"] > 90
 
 
+def test_boxes_of_a_datasets_images_are_not_padded():
+    def count(model, batch):
+        return sum(map(len, batch[1]))
+
+    samples = [(torch.zeros(3, 4, 4), torch.ones(boxes, 4)) for boxes in (1, 3)]
+    assert prunecli.report(nn.Conv2d(3, 1, 1), val=samples, metric=count).metrics == {"count": 4}
+
+
 def test_detr_is_scored_by_class_names_on_its_own_boxes(cli):
     backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
     layers = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("layers", 1), ("ffn_dim", 16))}

@@ -119,7 +119,7 @@ def _from_loader(data: Data, count: int, spill: Spill) -> Samples:
     batches, sizes = [], [0]
     with blame(f"Reading from {data.name}"):
         for batch in islice(data.loader or (), count):
-            batches.append(kept(inputs_of(batch), spill))
+            batches.append(kept(inputs_of(batch).copy_to(torch.device("cpu")), spill))  # the user's tensors stay theirs
             sizes.append(sample_count(batch))
             if sum(sizes) >= count:
                 sizes[-1] -= sum(sizes) - count

@@ -57,7 +57,8 @@ def named(path: Path, header: Collection[str], name: str) -> str:
 def find_roles(path: Path, header: Collection[str], roles: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
     found = {role: named(path, header, given[role]) for role in roles if role in given}
     plain = {plain_name(name): name for name in header}
-    pairs = (own for pair in _PAIRS.split(", ") if set(own := pair.split()) <= plain.keys())
+    usual = [*_PAIRS.split(", "), *["question answer"] * ("target" not in roles)]
+    pairs = (own for pair in usual if set(own := pair.split()) <= plain.keys())
     if "text_pair" in roles and (pair := next(pairs, None)) and found.get("text", plain[pair[0]]) == plain[pair[0]]:
         names = dict(zip(("text", "text_pair"), map(plain.__getitem__, pair), strict=True))
         found = {role: name for role, name in names.items() if name not in found.values()} | found

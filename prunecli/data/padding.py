@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import default_collate
 
 from prunecli.errors import trying
+from prunecli.models.inputs import tensors_in
 
 IGNORED = -100  # a label that is neither scored nor trained on
 LABEL_KEYS = ("labels", "label", "y", "target")
@@ -22,11 +23,12 @@ def padded(tensors: Sequence[torch.Tensor], value: float = 0) -> torch.Tensor:
 
 
 def collate(samples: list[Any], pad_token: int = 0) -> Any:
-    """Sequences are padded. Images of different sizes stay lists, as do samples whose targets are dicts."""
+    """Sequences are padded. Images stay lists if they or their targets differ in size, or if those are dicts."""
     is_tuple = isinstance(samples[0], tuple | list)
     if not (is_tuple and isinstance(samples[0][-1], dict)):
         with trying(RuntimeError):
-            return _collated(samples, pad_token)
+            is_image = next(tensors_in(samples[0]), torch.empty(0)).ndim > 2
+            return default_collate(samples) if is_image else _collated(samples, pad_token)
     return tuple(map(list, zip(*samples, strict=True))) if is_tuple else samples
 
 

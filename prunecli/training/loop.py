@@ -48,6 +48,7 @@ class Run:
     log_path: Path | None = None
     quiet: bool = False
     given: Metrics | None = None  # the input's scores, if the penalty must not cost much of them
+    keeps_last: bool = False  # whatever the scores say
 
 
 @dataclass
@@ -220,10 +221,7 @@ class _Trainer:
             is_valid = math.isfinite(next(iter(metrics.values()))) and math.isfinite(metrics.get("loss", 0))
             is_valid = is_valid and not (run.given and is_harmed(metrics, run.given))
             standing.last_metrics = metrics
-            # Under the penalty the early epochs often score best, but only the last is ready for slimming.
-            if is_valid and (
-                run.recipe.bn_l1 or not standing.best_metrics or gain(metrics, standing.best_metrics) >= 0
-            ):
+            if is_valid and (run.keeps_last or not standing.best_metrics or gain(metrics, standing.best_metrics) >= 0):
                 standing.best_step, standing.best_metrics = standing.step, metrics
                 standing.best_weights = resume.copy_weights(run.module, self.is_first)
         self._write({"epoch": epoch + 1, "loss": standing.loss} | ({"val": metrics} if metrics else {}))

@@ -88,7 +88,7 @@ def finish(job: Job[FinetuneSpec], report: Report, model: Model, run: Run, outco
     if averages := [copy.label for copy in model.copies[1:] if not (model.folder and copy in model.duplicates)]:
         notes += (f"{some_of(averages)} now holds the trained weights too.",)
     notes += untouched_notes(tuned, model) if destination and destination.form == "same" else ()
-    if metrics and report.metrics_before and gain(metrics, report.metrics_before) < 0 and not run.recipe.bn_l1:
+    if metrics and report.metrics_before and gain(metrics, report.metrics_before) < 0 and not run.keeps_last:
         notes += ("The model scores worse than before training. Try a lower --lr, more data, or --teacher.",)
     scales = [outcome.weights[name] for name in bn_scales(model.module) if name in outcome.weights]
     report = replace(

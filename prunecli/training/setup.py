@@ -92,6 +92,9 @@ def prepare(job: Job[FinetuneSpec], model: Model, world: World) -> tuple[Run, Me
     identity = asdict(recipe) | {"the seed": order.seed} | _loss_settings(settings, data_settings) | sources
     run = Run(module, objective, data, order, recipe, masked, evaluator, world, is_sharded, has_unused, identity)
     run = replace(run, state_path=paths[0], log_path=paths[1], quiet=job.quiet, given=before if is_guarded else None)
+    # Under the penalty the early epochs often score best, but only the last is ready for slimming. Nor is the epoch
+    # best that stays closest to the input.
+    run = replace(run, keeps_last=bool(recipe.bn_l1) or (dense.is_needed and teacher is None))
     return run, None if settings.from_scratch else before
 
 

@@ -141,7 +141,15 @@ def _signals(job: Job[PruningSpec], model: Model, effort: Effort, spill: Spill, 
         tensors = {key: value for key, value in inputs.kwargs.items() if key not in model.info.options}
         return (rows[0] if len(rows) == 1 else inputs.args or tensors), None
 
-    return Data(_NAME, total, fetch, batch_size=batch_size_for(elements), augments=augments, model=model.info), unspent
+    return Data(
+        _NAME,
+        total,
+        fetch,
+        batch_size=batch_size_for(elements),
+        augments=augments,
+        model=model.info,
+        task=job.data.task,
+    ), unspent
 
 
 def _conversion(
