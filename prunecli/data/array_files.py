@@ -16,8 +16,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from prunecli.data.columns import named, plain_name
+from prunecli.data.padding import LABEL_KEYS
 from prunecli.data.request import Request
-from prunecli.errors import InputError, some_of
+from prunecli.errors import InputError, raise_if_exhausted, some_of
 
 SUFFIXES = (".npz", ".npy", ".safetensors", ".pt", ".pth")
 _INPUTS = "x inputs input images image imgs data features samples signals inputids pixelvalues".split()
@@ -36,7 +37,10 @@ def parameters_of(module: Any) -> tuple[list[str], list[str]]:
     """The names that its forward takes, and those of them that it needs."""
     is_script = isinstance(module, torch.jit.ScriptModule)
     known = [] if is_script else list(inspect.signature(module.forward).parameters.values())
-    own = [p for p in known if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name != "labels"]
+    own = [p for p in known if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    own = [
+        p for p in own if p.default is p.empty or p.name not in (*LABEL_KEYS, "targets")
+    ]  # it computes a loss from those
     return [p.name for p in own], [p.name for p in own if p.default is p.empty]
 
 
@@ -111,6 +115,7 @@ def _reading(path: Path) -> Iterator[None]:
         zlib.error,
         SafetensorError,
     ) as error:
+        raise_if_exhausted(error)
         raise InputError(f"Cannot read {path} as arrays of numbers ({str(error)[:200]}). Save it again.") from error
 
 
