@@ -18,7 +18,7 @@ class Effort:
 
 
 EFFORTS = {
-    "fast": Effort("fast", 9, 12, 1, 1, 1, 0, 0, 3 / 8, 6),
-    "default": Effort("default", 18, 32, 1, 12, 3, 3, 0, 1, 10),
-    "best": Effort("best", 36, 48, 4, 16, 8, 8, 12, 3 / 4, 16),
+    "fast": Effort("fast", 9, 12, 1, 1, 1, 0, 0, 1 / 8, 16),
+    "default": Effort("default", 18, 32, 1, 12, 3, 3, 0, 3 / 8, 24),
+    "best": Effort("best", 36, 48, 4, 16, 8, 8, 12, 1 / 3, 36),
 }

@@ -113,7 +113,7 @@ def _signals(job: Job[PruningSpec], model: Model, effort: Effort, spill: Spill, 
         if augments and not is_small
         else total
     )
-    steps = effort.inversion_steps * (4 if is_small else 1)
+    steps = effort.inversion_steps * (2 if is_small else 1)
     parts = np.array_split(np.arange(count), ceil(count / min(max(_BATCH_ELEMENTS // elements, 4), 64)))
     classes = torch.from_numpy((np.random.default_rng(seed).permutation(count) + 0.5) / count)
     made, start, unspent = list[Tensors](), time.perf_counter(), 0.0
