@@ -65,7 +65,7 @@ def allocation():
         ranking = rank_units(model, graph, limits, None, 0)
     print_header("ResNet-50, target", "Allocation")
     for measure in ("keep", "macs", "params"):
-        start, scores = time.perf_counter(), priorities(graph, ranking, measure)
+        start, scores = time.perf_counter(), priorities(ranking, None)
         allocate(cost_function(graph, list(scores), measure), scores, Target(measure, 0.5, limits.counts))
         print_row(f"`--{measure} 0.5`", f"{1000 * (time.perf_counter() - start):.0f} ms")
 

@@ -184,6 +184,49 @@ class Latency:
     batch_size: int
     runs: int
 
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline_milliseconds and self.baseline_milliseconds / self.milliseconds
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One point of a search's frontier."""
+
+    macs: int | None
+    parameters: int
+    milliseconds: float
+    speedup: float
+    metric: str | None  # the first of --val's, or else `output_error` on the held-out calibration samples
+    score: float | None
+    measured: bool  # or predicted
+    chosen: bool = False
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How the result stands to --max-drop."""
+
+    limit: float
+    drop: float  # on --val
+    allowance: float  # for the set's size: on another like it, the drop is at most this much more, nine times in ten
+    left_alone: tuple[str, ...] = ()  # the layers that stay dense, or float
+
+    @property
+    def bound(self) -> float:
+        """A gain on --val is taken for luck."""
+        return max(self.drop, 0) + self.allowance
+
+    def __str__(self) -> str:
+        return f"a drop of {self.drop:.3g}, and {self.allowance:.3g} more allowed for the size of --val"
+
+
+@dataclass(frozen=True)
+class Quantized:
+    method: str  # static or dynamic
+    layers: int
+    float_layers: tuple[str, ...]
+
 
 @dataclass(frozen=True)
 class Exported:
@@ -195,6 +238,8 @@ class Exported:
     sparse_tensors: int | None = None  # that hold an N:M pattern in the ONNX file
     trtexec: str | None = None
     shapes: tuple[tuple[int | str, ...], ...] = ()  # of the inputs, with a name for each size that may vary
+    outputs: tuple[str, ...] = ()
+    int8: Quantized | None = None
 
 
 @dataclass(frozen=True)
@@ -215,6 +260,7 @@ class Pictures:
     scales_before: tuple[int, ...]
     threshold: float | None
     close_up: CloseUp | None
+    frontier: tuple[Candidate, ...] = ()  # of the search that made the checkpoint
 
 
 @dataclass(frozen=True)
@@ -247,6 +293,8 @@ class Report:
     training: Training | None = None
     scales: Scales | None = None
     latency: Latency | None = None
+    frontier: tuple[Candidate, ...] = ()
+    budget: Budget | None = None
     export: Exported | None = None
     pictures: Pictures | None = None
     checks: tuple[Check, ...] = ()
@@ -290,7 +338,8 @@ def plain(value: Any) -> Any:
     if type(value) is float and not math.isfinite(value):
         return None  # JSON has no NaN
     if hasattr(value, "__dataclass_fields__"):
-        return {key: plain(item) for key, item in vars(value).items() if key != "macs" or item is not None}
+        is_whole = not isinstance(value, Totals) or value.macs is not None
+        return {key: plain(item) for key, item in vars(value).items() if key != "macs" or is_whole}
     return value
 
 

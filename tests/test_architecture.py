@@ -10,8 +10,8 @@ from prunecli.config.schema import COMMANDS, flags_of
 
 # A module may import only from its own entry and those after it.
 LAYERS = (
-    "__main__ cli __init__ commands deploy permutation slimming calibrate training graph data reporting models "
-    "sparsity job checkpoint config results pattern globs usercode progress workers errors"
+    "__main__ cli __init__ commands search deploy permutation slimming calibrate training budget graph data "
+    "reporting models sparsity job checkpoint config results pattern globs usercode progress workers errors"
 ).split()
 
 

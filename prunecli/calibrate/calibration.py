@@ -14,7 +14,7 @@ from prunecli.calibrate.effort import EFFORTS, Effort
 from prunecli.calibrate.forward.lockstep import Lockstep, require_isolated_passes
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
 from prunecli.calibrate.forward.profile import Profile, affordable, profile_model
-from prunecli.calibrate.forward.spill import spilling
+from prunecli.calibrate.forward.spill import Spill, spilling, trimming
 from prunecli.calibrate.gradient.distillation import distil
 from prunecli.calibrate.plan import Plan
 from prunecli.calibrate.resume import ResumeLog, open_log, resume_folder
@@ -25,9 +25,9 @@ from prunecli.calibrate.synthetic.synthesis import is_synthetic, synthesise
 from prunecli.checkpoint.live import from_torch
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Tensor
-from prunecli.config.schema import PruningSpec, SlimSpec
+from prunecli.config.schema import PruningSpec, Section, SlimSpec
 from prunecli.data.reference import open_data
-from prunecli.data.source import own_randomness, seed_everything
+from prunecli.data.source import Data, own_randomness, seed_everything
 from prunecli.job import Job
 from prunecli.models.devices import require_room
 from prunecli.models.inputs import tensors_in
@@ -57,27 +57,35 @@ class Context:
 
 
 @contextmanager
-def computing(model: Model) -> Iterator[None]:
+def computing(model: Model, spill: Spill) -> Iterator[None]:
     # cuDNN's recurrent layers have no gradients in eval mode.
     is_recurrent = any(isinstance(layer, torch.nn.RNNBase) for layer in model.module.modules())
     kernels = torch.backends.cudnn.flags(enabled=False) if is_recurrent else nullcontext()
-    with torch.no_grad(), own_randomness(), reusing_memory(), kernels:
+    with torch.no_grad(), own_randomness(), reusing_memory(), trimming(spill), kernels:
         seed_everything(0)  # some models draw numbers even in eval mode
         yield
 
 
+def open_spill(job: Job[Section]) -> Spill:
+    beside = job.writes_to.path.absolute().parent if job.writes_to else None  # TMPDIR may itself be in memory
+    return job.resources.enter_context(spilling(beside if beside and beside.is_dir() else None))
+
+
+def calibration_data(job: Job[Section], model: Model, effort: Effort, spill: Spill) -> tuple[Data, float]:
+    """Also gives the seconds that a dry run left unspent."""
+    if is_synthetic(job.data.calibration):
+        return synthesise(job, model, effort, spill)
+    data = open_data("calibration", model, job.data, job.resources)
+    require_familiar(model, data, job.data, must_be_typical=True)
+    return data, 0.0
+
+
 def make_context(job: Job[PruningSpec], model: Model) -> Context:
     require_plain_weights(model.module)
-    effort, seed = EFFORTS[job.settings.effort], job.settings.seed or 0
-    beside = job.writes_to.path.absolute().parent if job.writes_to else None  # TMPDIR may itself be in memory
-    spill = job.resources.enter_context(spilling(beside if beside and beside.is_dir() else None))
-    is_made, unspent = is_synthetic(job.data.calibration), 0.0
-    with computing(model):
-        if is_made:
-            data, unspent = synthesise(job, model, effort, spill)
-        else:
-            data = open_data("calibration", model, job.data, job.resources)
-            require_familiar(model, data, job.data, must_be_typical=True)
+    effort, seed, spill = EFFORTS[job.settings.effort], job.settings.seed or 0, open_spill(job)
+    is_made = is_synthetic(job.data.calibration)
+    with computing(model, spill):
+        data, unspent = calibration_data(job, model, effort, spill)
         samples = draw(data, job.data.samples, job.data.batch_size, effort, seed, spill)
         profile = profile_model(model, samples, job.model)
         count = samples.count
@@ -92,6 +100,14 @@ def make_context(job: Job[PruningSpec], model: Model) -> Context:
         return Context(
             samples, profile, effort, prediction_of(model, data), tuple(data.notes), job.quiet, is_made, unspent
         )
+
+
+def hurried(context: Context) -> Context:
+    """As at fast effort, for a search to learn what a cut costs."""
+    samples = replace(context.samples, views=1)
+    if samples.are_many_lines and context.effort.passes:
+        samples = replace(samples, fit=samples.fit[: len(samples.fit) // 4 + 1])
+    return replace(context, samples=samples, effort=EFFORTS["fast"])
 
 
 def estimate(model: Model, plan: Plan, context: Context) -> Calibration:
@@ -113,7 +129,7 @@ def calibrate(
     folder = job.resources.enter_context(resume_folder(output)) if output else None
     log = open_log(folder, _identity(job.checkpoint, plan, context) if folder else "", job.resources)
     resumed = sum(entry["block"] is not None for entry in log.entries)
-    with computing(model), progress("Calibrating", schedule.total, job.quiet) as advance:
+    with computing(model, samples.spill), progress("Calibrating", schedule.total, job.quiet) as advance:
         pair = make_pair(model, profile.runner, plan)
         outputs = SequentialPass(Lockstep(pair, profile, samples), context.effort, schedule, log, advance).run()
         agreement, error = compare_outputs(outputs, samples, context.prediction)

@@ -34,7 +34,7 @@ from prunecli.usercode import blame
 _PROBED_SAMPLES = 64
 
 
-class _Layer(NamedTuple):
+class DenseLayer(NamedTuple):
     """As it runs in the dense model."""
 
     use: Use
@@ -63,7 +63,7 @@ def removal_errors(
         if (own := readers.pop(group)) or fixed[group].any():
             errors[group] = removal_costs(own, len(group.channels), fixed[group])
 
-    def read(layer: _Layer, axis: Axis, weights: torch.Tensor, reading: Sequence[Group]) -> None:
+    def read(layer: DenseLayer, axis: Axis, weights: torch.Tensor, reading: Sequence[Group]) -> None:
         use, hessian, weights = layer.use, layer.hessian, weights * layer.hessian.scale
         inverse = torch.cholesky_inverse(hessian.factor(0.0)).mT if hessian.moments.gram.ndim == 3 else None
         gradients = probed.gradients.get(use.name, ()) if graph.trace.products else ()
@@ -86,14 +86,17 @@ def removal_errors(
                 reader.weights.mul_((measured / predicted) ** 0.5 if predicted > 0 else 1)
             readers[group].append(reader)
 
-    with computing(model), progress("Ranking channels", len(names), context.quiet) as report_progress:
+    with (
+        computing(model, context.samples.spill),
+        progress("Ranking channels", len(names), context.quiet) as report_progress,
+    ):
         pair = make_pair(model, runner)
         pair.load(pair.dense_tensors.keys() - model.absent, {})
         with blame(f"Running the model on {context.samples.name}"):
             has_logits = graph.trace.products and context.prediction != "unknown"
             prediction = context.prediction if has_logits else None
             probed = sensitivities(pair, context.samples.held, names, removable, prediction, seed)
-        for layer in _layers(pair, context, names, stacks, seed):
+        for layer in dense_layers(pair, context, names, stacks, seed):
             use, weights, tensor = layer.use, layer.weights, pair.dense_tensors[layer.use.name]
             axis, own = Axis(use.name, cast(int, input_axis(tensor, use))), probed.layers.get((use.name, use.start))
             if own is not None and own.numel() == weights.shape[:2].numel():
@@ -127,7 +130,9 @@ def _with_more_held(samples: Samples, is_long_text: bool) -> Samples:
     return replace(samples, held=[*samples.held, *samples.fit[:more]], fit=samples.fit[more:])
 
 
-def _layers(pair: ModelPair, context: Context, names: set[str], stacks: set[str], seed: int) -> Iterator[_Layer]:
+def dense_layers(
+    pair: ModelPair, context: Context, names: set[str], stacks: set[str], seed: int
+) -> Iterator[DenseLayer]:
     profile, arithmetic, rows = context.profile, pair.runner.arithmetic, context.effort.rows_per_column
     lockstep, seen = Lockstep(pair, profile, context.samples, is_dense_only=True), set[tuple[str, float]]()
     left = {place for place in profile.layers if place[0] in names}
@@ -146,7 +151,7 @@ def _layers(pair: ModelPair, context: Context, names: set[str], stacks: set[str]
                     fit or held, held, weights, None, is_centred, rows, arithmetic, seed
                 )
                 hessian = Hessian(moments, arithmetic, is_late_vit_block=is_inside(use.name, profile.late_vit_blocks))
-                yield _Layer(use, weights, hessian, held, held_rows)
+                yield DenseLayer(use, weights, hessian, held, held_rows)
                 del fit, held
             if left <= seen and not names & stacks:  # other batches may reach experts that the profiled one did not
                 return
@@ -154,7 +159,7 @@ def _layers(pair: ModelPair, context: Context, names: set[str], stacks: set[str]
             advance(here)
 
 
-def _errors_without(layer: _Layer, inverse: torch.Tensor, gone: torch.Tensor) -> Iterator[torch.Tensor]:
+def _errors_without(layer: DenseLayer, inverse: torch.Tensor, gone: torch.Tensor) -> Iterator[torch.Tensor]:
     """Of the layer's outputs for each held-out batch, once it is refitted without the columns S: X K_S K_SS⁻¹ W_Sᵀ."""
     scale, mean = layer.hessian.scale[0, 0], layer.hessian.moments.mean[0, 0]
     lost = torch.linalg.solve(inverse[gone[:, None], gone], (layer.weights[0] * scale).T[gone])

@@ -39,7 +39,7 @@ def open_samples(
         from prunecli.calibrate.calibration import make_context
 
         context = make_context(job, model)
-    seconds, comparison = time.perf_counter() - start, compare(job, model)
+    seconds, comparison = time.perf_counter() - start, compare(job, model, limit=job.settings.max_drop)
     # Scoring is no part of calibration's time.
     context = context and replace(context, started=time.perf_counter() - seconds)
     return _with_samples(model, context, comparison) if verifies else model, context, comparison

@@ -29,6 +29,7 @@ class Usage(NamedTuple):
     groups: int = 1
     layer: str = ""  # a second name, for globs
     dense_because: str | None = None
+    is_symmetric: bool = False  # it is quantized so that a stored 0 is a weight of 0
 
 
 @dataclass(frozen=True, eq=False)

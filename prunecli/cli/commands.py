@@ -50,7 +50,8 @@ def command(function: Command) -> Command:
     """Show Typer the command's flags in the place of its `**flags`."""
     groups = (*COMMANDS[function.__name__], _Printing)
     parameters = [next(iter(inspect.signature(function).parameters.values()))]
-    parameters += [_parameter(*entry) for group in groups for entry in flags_of(group).items()]
+    flags = {keyword: setting for group in groups for keyword, setting in flags_of(group).items()}
+    parameters += [_parameter(*entry) for entry in flags.items()]
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return app.command()(function)
@@ -89,7 +90,7 @@ def sparsify(checkpoint: Checkpoint = None, **flags: Any) -> int:
 def slim(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
     """Remove channels and write a smaller model.
 
-    Writes model.slim.pt beside model.pt. Give one of --keep, --macs, --params and --cfg.
+    Writes model.slim.pt beside model.pt. Give --speedup or --max-drop, or one of --keep, --macs, --params and --cfg.
     """
     return run_job("slim", [checkpoint], flags)
 
@@ -111,7 +112,7 @@ def report(checkpoints: Checkpoints = None, **flags: Any) -> int:
 
 @command
 def export(checkpoint: TorchCheckpoint = None, **flags: Any) -> int:
-    """Write a model for a runtime, convert it, or pack it.
+    """Write a model for a runtime, quantize it, convert it, or pack it.
 
     The suffix of -o picks the format: .onnx, .pt2, .pt, .safetensors, or none for a folder.
     """

@@ -22,7 +22,7 @@ def run_job(command: str, checkpoints: Sequence[str | None], flags: Mapping[str,
     if command == "finetune" and os.environ.get("RANK", "0") != "0":  # under torchrun, the first process reports
         return _attempt(command, checkpoints[0], keywords, flags["verbose"]).exit_code
     # One page covers all the checkpoints, and tells of those that could not be read too.
-    pages = [keywords.pop(name, None) for name in ("html", "markdown")]
+    pages = [keywords.pop(name, None) for name in ("html", "markdown") if command == "report"]
     if any(pages):
         from prunecli.reporting.pages import check_pages, write_pages
 

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 from prunecli.checkpoint.reader import Source
 from prunecli.checkpoint.table import Checkpoint
+from prunecli.checkpoint.tensor import Shape
 from prunecli.config.keywords import ReadingKeywords
-from prunecli.config.resolve import configure
+from prunecli.config.resolve import Config, configure
 from prunecli.config.schema import ReportSpec
 from prunecli.config.values import PathLike
+from prunecli.deploy.latency import measure_latency, stopwatch_for
+from prunecli.deploy.onnx_macs import macs_of, usual_shapes
 from prunecli.errors import InputError, some_of
 from prunecli.graph.macs import with_model
 from prunecli.job import Job, open_job
 from prunecli.models.on_demand import borrowed_settings, model_of, open_counterpart, optional_model
-from prunecli.reporting.checks import check_drop, check_latency
+from prunecli.reporting.checks import check_drop, check_latency, check_macs, check_speedup
 from prunecli.reporting.describe import describe
 from prunecli.reporting.pages import check_pages, write_pages
 from prunecli.reporting.pictures import pictures_of
@@ -23,6 +26,11 @@ from prunecli.training.validation import Comparison, compare
 
 if TYPE_CHECKING:
     from prunecli.models.model import Model
+
+
+class _Subject(NamedTuple):
+    checkpoint: Checkpoint
+    model: "Model | None"  # None for an ONNX file
 
 
 def report(
@@ -34,6 +42,8 @@ def report(
     max_drop: float | None = None,
     latency: bool | None = None,
     max_latency: float | None = None,
+    min_speedup: float | None = None,
+    max_macs: float | None = None,
     runtime: str | None = None,
     threads: int | None = None,
     html: PathLike | None = None,
@@ -48,31 +58,26 @@ def report(
     `pictures` gathers what an HTML page shows, for one that is written later.
     """
     config = configure(ReportSpec, locals())
-    is_timed = config.settings.latency or config.settings.max_latency is not None
-    if config.settings.max_drop is not None and (config.settings.baseline is None or config.data.val is None):
-        raise InputError("--max-drop compares scores. Add --baseline with the dense checkpoint, and --val.")
-    if (runtime or threads) and not is_timed:
-        raise InputError("--runtime and --threads say how to time the model. Add --latency.")
-    check_pages([html, markdown], [config.source, baseline, config.data.val], config.config, config.no_config)
-
+    _check_call(config)
     with open_job(config) as job:
         opened, settings = job.checkpoint, job.settings
         if opened.is_onnx and not (settings.check or settings.max_density or include or exclude):
             # The spec's globs name the PyTorch checkpoint's layers.
             settings = replace(settings, include=(), exclude=(), parameters=(), axes={})
-        model = optional_model(job, job.data.val is not None or (is_timed and not opened.is_onnx))
-        other = _open_baseline(job, model, is_timed)
-        first = compare(job, other[1]) if other else None
-        result, dense = _measure(job, opened, model, settings, compare(job, model, first or False)), None
+        is_run = job.data.val is not None or settings.is_timed or settings.max_macs is not None
+        own = _Subject(opened, None if opened.is_onnx else optional_model(job, is_run))
+        other = _open_baseline(job, own, is_run)
+        subjects = [own, *filter(None, [other])]
+        shapes = usual_shapes(job.model, subjects)
+        first = _scores(job, other, own, True) if other else None
+        result, dense = _measure(job, own, settings, shapes, _scores(job, own, other, first or False)), None
         if other:
-            dense = other[0], _measure(job, *other, ReportSpec(), first)
+            dense = other.checkpoint, _measure(job, other, ReportSpec(), shapes, first)
             shared = {name: value for name, value in (dense[1].metrics or {}).items() if name in (result.metrics or ())}
             result = replace(result, before=dense[1].totals, metrics_before=shared or dense[1].metrics)
-        if is_timed:
-            from prunecli.deploy.latency import measure_latency
-
-            subjects = [(opened, model), *filter(None, [other])]
-            timed = measure_latency(subjects, settings, job.model, keywords.get("batch_size"))
+        if settings.is_timed:
+            stopwatch = stopwatch_for(settings, job.model.device, any(own.checkpoint.is_onnx for own in subjects))
+            timed = measure_latency(subjects, replace(stopwatch, shapes=shapes, batch=keywords.get("batch_size")))
             result = replace(result, latency=timed).noting(*_speed_notes(result))
         if pictures or html or markdown:
             result = replace(result, pictures=pictures_of(opened, result, dense))
@@ -82,28 +87,52 @@ def report(
     return result
 
 
-def _open_baseline(
-    job: Job[ReportSpec], model: "Model | None", is_timed: bool
-) -> "tuple[Checkpoint, Model | None] | None":
+def _check_call(config: Config[ReportSpec]) -> None:
+    settings = config.settings
+    if settings.max_drop is not None and (settings.baseline is None or config.data.val is None):
+        raise InputError("--max-drop compares scores. Add --baseline with the dense checkpoint, and --val.")
+    for name in ("min_speedup", "max_macs"):
+        if getattr(settings, name) is not None and settings.baseline is None:
+            raise InputError(f"--{name.replace('_', '-')} compares two models. Add --baseline with the dense one.")
+    if config.given & {"runtime", "threads"} and not settings.is_timed:
+        raise InputError("--runtime and --threads say how to time the model. Add --latency.")
+    inputs = [config.source, settings.baseline, config.data.val]
+    check_pages([config.html, config.markdown], inputs, config.config, config.no_config)
+
+
+def _open_baseline(job: Job[ReportSpec], own: _Subject, is_run: bool) -> _Subject | None:
     if (source := job.settings.baseline) is None:
         return None
     opened = open_counterpart(source, job.settings.key, job.resources)
-    if not (model or is_timed) or (opened.is_onnx and job.data.val is None):
-        return opened, None
-    settings = borrowed_settings(opened, job.model, model) if model else job.model
-    return opened, model_of(opened, source, settings, only_runs=True)
+    if opened.is_onnx or not (own.model or is_run):
+        return _Subject(opened, None)
+    if own.model:
+        settings = borrowed_settings(opened, job.model, own.model)
+    else:  # it takes what the ONNX file was exported with
+        settings = replace(job.model, input_shape=usual_shapes(job.model, [own]) or None)
+    return _Subject(opened, model_of(opened, source, settings, only_runs=True))
+
+
+def _scores(job: Job[ReportSpec], own: _Subject, other: _Subject | None, dense: Comparison | bool) -> Comparison | None:
+    if job.data.val is None or not own.checkpoint.is_onnx:
+        return compare(job, own.model, dense)
+    from prunecli.deploy.onnx_record import compare_onnx
+
+    return compare_onnx(job, own.checkpoint, other.model if other else None, dense)
 
 
 def _measure(
-    job: Job[ReportSpec], opened: Checkpoint, model: "Model | None", settings: ReportSpec, scores: Comparison | None
+    job: Job[ReportSpec], subject: _Subject, settings: ReportSpec, shapes: Sequence[Shape], scores: Comparison | None
 ) -> Report:
-    opened, macs, notes = with_model(opened, model)
+    opened, macs, notes = with_model(*subject)
     result = describe(opened, job.quiet, settings)
+    if opened.is_onnx:
+        macs, notes = macs_of(opened, shapes, is_needed=job.settings.max_macs is not None)
     if opened.unread:
         notes += (f"Not measured, since prunecli cannot read their weights: {some_of(opened.unread)}.",)
     return replace(
         result.noting(*notes, *(scores.evaluator.data.notes if scores else ())),
-        model=model.summary if model else None,
+        model=subject.model.summary if subject.model else None,
         totals=result.totals and replace(result.totals, macs=macs),
         metrics=scores.before if scores else None,
     )
@@ -114,6 +143,10 @@ def _gates(result: Report, settings: ReportSpec) -> Iterator[Check]:
         yield check_drop(result.metrics, result.metrics_before, settings.max_drop)
     if settings.max_latency is not None and result.latency:
         yield check_latency(result.latency, settings.max_latency)
+    if settings.min_speedup is not None and result.latency:
+        yield check_speedup(result.latency, settings.min_speedup)
+    if settings.max_macs is not None and result.totals and result.before:
+        yield check_macs(result.totals.macs, result.before.macs, settings.max_macs)
 
 
 def _speed_notes(result: Report) -> Iterator[str]:

@@ -21,7 +21,7 @@ from prunecli.sparsity.masking import Masked, Masking, rehearse_masks, write_mas
 from prunecli.sparsity.plan import patterns_of, require_coverage, select_layers
 from prunecli.sparsity.removed import removed_path, restoring_edits
 from prunecli.sparsity.restoring import restored_copy
-from prunecli.training.validation import with_scores
+from prunecli.training.validation import Scores, require_val, with_scores
 
 
 def sparsify(
@@ -41,6 +41,7 @@ def sparsify(
     settings, patterns = config.settings, patterns_of(config.settings)
     require_samples(config, settings.importance, uses_effort=settings.permute)
 
+    require_val(config, settings.max_drop)
     with open_job(config) as job:
         job = _checked(job.with_output("sparse", settings.output))
         if settings.remask:
@@ -57,15 +58,21 @@ def sparsify(
 
             masking, model = permuted(job, masking, model, context)
             masking = replace(masking, layers=select_layers(masking.checkpoint, settings, *patterns))
-        if model and context:
+        scores: Scores | None = None
+        if model and comparison and settings.max_drop is not None:
+            from prunecli.search.dense_layers import DenseLayers
+
+            kept = DenseLayers(job, masking, model, context, comparison).search()
+            job, masking, scores = kept.job, kept.masking, kept.metrics
+        elif model and context:
             from prunecli.calibrate.repair import repair_masked
 
             masking = repair_masked(job, masking, model, context)
 
         size_before = job.checkpoint.size
-        is_scored = comparison is not None and not (job.dry_run and context)  # a dry run repairs nothing
+        is_scored = comparison is not None and not (scores or (job.dry_run and context))  # a dry run repairs nothing
         masked = rehearse_masks(job, masking, is_scored) if job.dry_run else write_masks(job, masking)
-        scores = comparison.after_writing(masked.targets) if comparison and is_scored else None
+        scores = comparison.after_writing(masked.targets) if comparison and is_scored else scores
 
     report = replace(_report(job, masking, masked, size_before, macs), model=model.summary if model else None)
     return job.finished(with_scores(report, comparison, scores), masking.checkpoint)

@@ -47,9 +47,13 @@ class Keywords(ReadingKeywords, WritingKeywords, total=False):
     """Of a command that both scores and writes."""
 
 
-class PruningKeywords(Keywords, total=False):
+class CalibratingKeywords(Keywords, total=False):
     calibration: Any  # as `val`
     samples: int | None
+    max_drop: float | None
+
+
+class PruningKeywords(CalibratingKeywords, total=False):
     effort: str | None
     include: str | Sequence[str] | None
     exclude: str | Sequence[str] | None

@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from prunecli.config.schema import (
     COMMANDS,
+    GRAPH_OPTIONS,
+    ONNX_OPTIONS,
     SLIM_TARGETS,
     DataSpec,
     ExportSpec,
@@ -106,6 +108,7 @@ def _section_of(spec: Spec, command: str, given: Mapping[str, Any]) -> Any:
             moot += (*SLIM_TARGETS, *["cut"] * bool(given.keys() & {"keep", "cfg"}))
         case ExportSpec() if "output" in given:
             moot += "pack", "apex_masks"
+            moot += () if os.fspath(given["output"]).lower().endswith(".onnx") else (*ONNX_OPTIONS, *GRAPH_OPTIONS)
         case FinetuneSpec():
             moot += ("epochs", "steps") if given.keys() & {"epochs", "steps"} else ()
             # The spec's checkpoint and teacher are what a run from scratch is a step towards.

@@ -12,7 +12,9 @@ from prunecli.config import values
 from prunecli.config.values import CODE, LIST, PATH, SettingError, at_least, one_of
 from prunecli.pattern import MaskFunction
 
-SLIM_TARGETS = ("keep", "macs", "params", "cfg")
+SLIM_TARGETS = ("keep", "macs", "params", "cfg", "speedup")
+GRAPH_OPTIONS = ("fixed_batch", "dynamic_size")
+ONNX_OPTIONS = ("int8", "max_drop", "opset", "input_names", "output_names")
 _DATA_KINDS = "A folder of images or audio, a data.yaml, a table, a text, arrays, or file.py:function."
 _GLOB = "a glob on tensor or module names, or type:Linear. Repeatable."
 
@@ -92,8 +94,17 @@ class Selection(LayerGlobs):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class TimingSection(Section):
+    runtime: Annotated[str | None, one_of("torch", "onnxruntime")] = flag(
+        "NAME", "To time in: torch (default) or onnxruntime (default for .onnx)."
+    )
+    threads: Annotated[int | None, at_least(1, below=1025)] = flag("N", "To time with. Default: all cores.")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class PruningSpec(WritingSection, LayerGlobs):
     effort: Annotated[str, one_of("fast", "default", "best")] = flag("LEVEL", "fast, default or best.", "default")
+    max_drop: Amount = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,12 +122,15 @@ class SparsifySpec(Selection, PruningSpec):
         "Reorder channels first, so that N:M keeps more. Needs the model. Breaks adapters made for the old order.",
         negates=True,
     )
+    max_drop: Amount = flag("POINTS", "Leave dense the layers that it takes to lose no more than this on --val.")
     keep_removed: bool = switch("Write the removed values to OUTPUT.removed, for `restore`.")
     remask: bool = switch("Restore the removed values first, then prune.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class SlimSpec(PruningSpec):
+class SlimSpec(TimingSection, PruningSpec):
+    speedup: Annotated[float | None, at_least(1)] = flag("X", "The best model that measures X times as fast here.")
+    max_drop: Amount = flag("POINTS", "The fastest model that loses no more on --val. With a target, a condition.")
     keep: Share = flag("SHARE", "Keep this share of the channels: 0.7 keeps 70%.")
     macs: Share = flag("SHARE", "Keep at most this share of the multiply-accumulates.")
     params: Share = flag("SHARE", "Keep at most this share of the parameters.")
@@ -134,6 +148,12 @@ class SlimSpec(PruningSpec):
     )
     scope: Scope = flag("global|layer", "One ranking (default), or the same share of every layer.")
     round_to: Count = flag("N", "Round widths to this multiple. Default: 8 from 32, 16 from 128.")
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether measured time is what the cut saves."""
+        has_target = any(getattr(self, key) is not None for key in SLIM_TARGETS)
+        return self.speedup is not None or (self.max_drop is not None and not has_target)
 
     def validate(self) -> None:
         first, *others = [key for key in SLIM_TARGETS if getattr(self, key) is not None] or ["keep"]
@@ -176,23 +196,32 @@ class FinetuneSpec(WritingSection):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ReportSpec(Selection):
+class ReportSpec(TimingSection, Selection):
     check: Annotated[str | None, values.check] = flag("PATTERN", "Exit 1 unless every eligible tensor holds it.")
     max_density: Share = flag("SHARE", "Exit 1 if the eligible tensors are denser.")
     baseline: Annotated[Any, PATH] = flag("CHECKPOINT", "The checkpoint to compare with.")
     max_drop: Amount = flag("POINTS", "Exit 1 if the score on --val falls further below the baseline's.")
     latency: bool = switch("Time the model, and the baseline in turns with it.")
     max_latency: Amount = flag("MS", "Exit 1 if the median run takes more milliseconds.")
-    runtime: Annotated[str | None, one_of("torch", "onnxruntime")] = flag(
-        "NAME", "To time in: torch (default) or onnxruntime (default for .onnx)."
-    )
-    threads: Annotated[int | None, at_least(1, below=1025)] = flag("N", "To time with. Default: all cores.")
+    min_speedup: Amount = flag("X", "Exit 1 unless it measures X times as fast as the baseline.")
+    max_macs: Share = flag("SHARE", "Exit 1 if it has more than this share of the baseline's MACs.")
+
+    @property
+    def is_timed(self) -> bool:
+        return self.latency or self.max_latency is not None or self.min_speedup is not None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ExportSpec(WritingSection):
     pack: bool = switch("Store N:M weights as values and indices: 56% of the bytes at 16 bits.")
     apex_masks: bool = switch("Add the mask buffers that Apex ASP loads.")
+    int8: bool = switch("ONNX with 8-bit weights and activations. A convolutional model needs --calibration.")
+    max_drop: Amount = flag("POINTS", "With --int8, leave float the layers that it takes to lose no more on --val.")
+    fixed_batch: Count = flag("N", "Fix the graph's batch size. Default: any.")
+    dynamic_size: bool = switch("Let the sides of images, or the length of signals, vary too.")
+    opset: Annotated[int | None, at_least(11, below=100)] = flag("N", "The ONNX opset. Default: the exporter's.")
+    input_names: Annotated[Any, values.names] = flag("NAME,...", "For the ONNX graph's inputs, in order.")
+    output_names: Annotated[Any, values.names] = flag("NAME,...", "For its outputs.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -310,10 +339,10 @@ class PageOptions(Options):
 # The settings whose flags each command takes.
 COMMANDS: Mapping[str, tuple[type[Settings], ...]] = {
     "sparsify": (SparsifySpec, CalibrationData, ModelSpec, ValidationData, WritingOptions),
-    "slim": (SlimSpec, CalibrationData, ModelSpec, ValidationData, WritingOptions),
+    "slim": (SlimSpec, CalibrationData, ModelSpec, ValidationData, WritingOptions, PageOptions),
     "finetune": (TrainingData, FinetuneSpec, ModelSpec, ValidationData, TrainingOptions),
     "report": (ReportSpec, ModelSpec, ValidationData, PageOptions),
-    "export": (ExportSpec, ModelSpec, WritingOptions),
+    "export": (ExportSpec, CalibrationData, ModelSpec, ValidationData, WritingOptions),
     "restore": (RestoreSpec, ModelSpec, ValidationData, WritingOptions),
 }
 

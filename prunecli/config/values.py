@@ -27,7 +27,7 @@ def shapes_of(value: Any) -> list[tuple[int, ...]]:
     """One shape or several, each as `1,3,224,224` or as a list."""
     if value is None:
         return []
-    is_several = isinstance(value, list | tuple) and all(
+    is_several = isinstance(value, list | tuple) and any(
         isinstance(item, list | tuple) or re.search(r"\d\D+\d", str(item)) for item in value
     )
     shapes = []
@@ -51,6 +51,17 @@ def cut_kinds(value: Any) -> list[str]:
     for kind in (kind for kind in kinds or [""] if kind not in known):
         raise SettingError("cut", f"has {kind!r:.40}.{suggestion(str(kind), known)} Choose from {','.join(known)}.")
     return kinds
+
+
+def name_list(value: Any) -> list[str]:
+    """`a,b`, or a list."""
+    return [str(name).strip() for name in (value.split(",") if isinstance(value, str) else value or ())]
+
+
+def names(key: str, value: Any) -> None:
+    given = name_list(value) if isinstance(value, str | list | tuple) else [""]
+    if not all(given) or len(set(given)) < len(given):
+        raise SettingError(key, f"is {value!r:.60}. Give each tensor a name of its own, as in image,mask.")
 
 
 def column_map(value: Any) -> dict[str, str]:

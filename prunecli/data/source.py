@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -154,6 +154,14 @@ def in_order(data: Data, batch_size: int | None, rank: int = 0, processes: int =
     size = batch_size or data.batch_size
     for start in range(rank * size, data.count, size * processes):
         yield data.fetch(np.arange(start, min(start + size, data.count)), None)
+
+
+def shuffled(data: Data) -> Data:
+    """Data is often sorted by class or source. In this order, any batch is a fair sample."""
+    if (fetch := data.fetch) is None:
+        return data
+    order = np.random.default_rng(0).permutation(data.count)
+    return replace(data, fetch=lambda indices, seed: fetch(order[indices], seed))
 
 
 def fingerprint(data: Data) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from prunecli.models.adapters import huggingface
-from prunecli.models.inputs import Inputs, map_tensors, tensors_in
+from prunecli.models.inputs import Inputs, map_tensors
 from prunecli.models.model import Model
 
 _QUESTIONS = ["How many people live in the city?", "Who wrote it?"]
@@ -37,10 +37,26 @@ def example(model: Model, tokenizer: Any, batch: int, seed: int) -> Inputs:
     return Inputs((), given | dict(inputs.kwargs))
 
 
-def lengths_vary(model: Model, inputs: Inputs) -> list[bool]:
-    """For each tensor, whether its second axis runs along a text or a waveform."""
-    is_sequence = model.info.takes_tokens or model.info.library == "transformers"
-    return [is_sequence and tensor.ndim == 2 for tensor in tensors_in(inputs.values)]
+def is_sequence(model: Model, tensor: torch.Tensor) -> bool:
+    """Whether its second axis runs along a text or a waveform."""
+    return tensor.ndim == 2 and (model.info.takes_tokens or model.info.library == "transformers")
+
+
+def has_sides(tensor: torch.Tensor) -> bool:
+    return tensor.ndim > 2 and tensor.is_floating_point()
+
+
+def enlarged(inputs: Inputs) -> Inputs:
+    """Each side by its own amount, in steps that a network's strides divide."""
+
+    def larger(tensor: torch.Tensor) -> torch.Tensor:
+        for axis in range(2, tensor.ndim) if has_sides(tensor) else ():
+            side = tensor.shape[axis]
+            step = side if side <= 64 or side % 32 else 32
+            tensor = tensor.index_select(axis, torch.arange(side + step * (1 + axis % 2), device=tensor.device) % side)
+        return tensor
+
+    return Inputs(*map_tensors(inputs.values, larger))
 
 
 def shortened(inputs: Inputs) -> Inputs:
@@ -58,4 +74,6 @@ def real_pairs(tokenizer: Any, traced: Inputs, is_fixed: bool) -> Iterator[Input
         tokens, padding = traced.kwargs["input_ids"], "max_length" if is_fixed else True
         options = {"padding": padding, "truncation": True, "max_length": tokens.shape[1], "return_tensors": "pt"}
         encoded = tokenizer(_QUESTIONS, _ANSWERS, return_attention_mask=True, **options)
-        yield Inputs((), {k: encoded[k].to(tokens) if k in encoded else v for k, v in traced.kwargs.items()})
+        given = {k: encoded[k].to(tokens) if k in encoded else v for k, v in traced.kwargs.items()}
+        rows = torch.arange(len(tokens)) % len(_QUESTIONS)
+        yield Inputs((), {key: value[rows] if key in encoded else value for key, value in given.items()})

@@ -1,14 +1,15 @@
-"""`report --latency`: timing a model, and its baseline in turns with it."""
+"""Timing a model on a runtime, and its baseline in turns with it."""
 
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.config.schema import ModelSpec, ReportSpec
-from prunecli.config.values import shapes_of
+from prunecli.checkpoint.tensor import Shape
+from prunecli.config.schema import TimingSection
 from prunecli.deploy.runtime import device_of, open_session, random_feed
 from prunecli.deploy.timing import time_in_turns
 from prunecli.errors import InputError
@@ -19,8 +20,6 @@ from prunecli.workers import cores
 if TYPE_CHECKING:
     from prunecli.models.model import Model
 
-_SECONDS = 1.0
-
 
 class Timed(NamedTuple):
     run: Callable[[], object]
@@ -28,38 +27,70 @@ class Timed(NamedTuple):
     device: str
 
 
-def measure_latency(
-    subjects: Sequence[tuple[Checkpoint, "Model | None"]], settings: ReportSpec, described: ModelSpec, batch: int | None
-) -> Latency:
-    """The first subject is the model, and a second is its baseline."""
-    has_onnx = any(checkpoint.is_onnx for checkpoint, _ in subjects)
-    runtime = settings.runtime or ("onnxruntime" if has_onnx else "torch")
-    if has_onnx and runtime == "torch":
-        raise InputError("PyTorch cannot run an ONNX file. Drop --runtime torch.")
-    with ExitStack() as resources:
-        if runtime == "torch":
-            threads = _torch_threads(settings.threads, resources)
-            timed = [_in_torch(model, batch, resources) for _, model in subjects if model]
-        else:
-            threads = settings.threads or cores()
-            timed = [_in_onnx_runtime(*subject, described, batch, threads, resources) for subject in subjects]
+@dataclass(frozen=True)
+class Stopwatch:
+    runtime: str
+    threads: int
+    device: str = "cpu"  # for ONNX Runtime; PyTorch runs a model where it is
+    shapes: Sequence[Shape] = ()  # for an ONNX file's open sizes
+    batch: int | None = None
+
+    @contextmanager
+    def using_threads(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            if self.runtime == "torch":
+                import torch
+
+                undo.callback(torch.set_num_threads, torch.get_num_threads())
+                torch.set_num_threads(self.threads)
+            yield
+
+    def ready(self, subject: "Model | Path", resources: ExitStack) -> Timed:
+        """A path is an ONNX file's."""
+        if isinstance(subject, Path):
+            return self._in_onnx_runtime(subject, self.shapes)
+        if self.runtime == "torch":
+            return _in_torch(subject, self.batch, resources)
+        from prunecli.deploy.onnx_model import for_onnx, write_onnx
+        from prunecli.deploy.program import capture
+
+        path = Path(resources.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
+        write_onnx(program := capture(for_onnx(subject), is_for_onnx=True), path)
+        return self._in_onnx_runtime(path, program.usual_shapes)
+
+    def _in_onnx_runtime(self, path: Path, shapes: Sequence[Shape]) -> Timed:
+        session = open_session(path, self.threads, self.device)
+        feed = random_feed(session, self.batch, shapes)
+        first = next(iter(feed.values()), None)
+        return Timed(lambda: session.run(None, feed), () if first is None else first.shape, device_of(session))
+
+    def latency(self, timed: Sequence[Timed], seconds: float = 1.0) -> Latency:
+        """The first is the model, and a second is its baseline."""
         shape, other = list(timed[0].shape), list(timed[-1].shape)
         if shape != other:
             raise InputError(f"The model would run on {shape} and the baseline on {other}. Add --input-shape for both.")
-        with blame(f"Running the model on {shape}"):
-            own, *others = time_in_turns([subject.run for subject in timed], _SECONDS)
-    baseline: tuple[float | None, float | None, float | None] = others[0][:3] if others else (None, None, None)
-    return Latency(
-        own.median, own.low, own.high, *baseline, runtime, timed[0].device, threads, [*shape, 1][0], own.runs
-    )
+        with self.using_threads(), blame(f"Running the model on {shape}"):
+            own, *others = time_in_turns([subject.run for subject in timed], seconds)
+        baseline: tuple[float | None, float | None, float | None] = others[0][:3] if others else (None, None, None)
+        device, batch = timed[0].device, [*shape, 1][0]
+        return Latency(own.median, own.low, own.high, *baseline, self.runtime, device, self.threads, batch, own.runs)
 
 
-def _torch_threads(wanted: int | None, resources: ExitStack) -> int:
+def stopwatch_for(settings: TimingSection, device: str | None, has_onnx: bool = False) -> Stopwatch:
+    runtime = settings.runtime or ("onnxruntime" if has_onnx else "torch")
+    if runtime != "torch":
+        return Stopwatch(runtime, settings.threads or cores(), device or "cpu")
+    if has_onnx:
+        raise InputError("PyTorch cannot run an ONNX file. Drop --runtime torch.")
     import torch
 
-    resources.callback(torch.set_num_threads, torch.get_num_threads())
-    torch.set_num_threads(wanted or torch.get_num_threads())
-    return torch.get_num_threads()
+    return Stopwatch(runtime, settings.threads or torch.get_num_threads())
+
+
+def measure_latency(subjects: Sequence[tuple[Checkpoint, "Model | None"]], stopwatch: Stopwatch) -> Latency:
+    with ExitStack() as resources:
+        runnable = (checkpoint.path if checkpoint.is_onnx else model for checkpoint, model in subjects)
+        return stopwatch.latency([stopwatch.ready(subject, resources) for subject in runnable if subject])
 
 
 def _in_torch(model: "Model", batch: int | None, resources: ExitStack) -> Timed:
@@ -79,31 +110,3 @@ def _in_torch(model: "Model", batch: int | None, resources: ExitStack) -> Timed:
             torch.accelerator.synchronize(device)
 
     return Timed(run, tuple(next(tensors_in(inputs.values)).shape), device.type)
-
-
-def _in_onnx_runtime(
-    checkpoint: Checkpoint,
-    model: "Model | None",
-    described: ModelSpec,
-    batch: int | None,
-    threads: int,
-    resources: ExitStack,
-) -> Timed:
-    path, shapes, device = checkpoint.path, shapes_of(described.input_shape), described.device or "cpu"
-    if model:
-        from prunecli.deploy.onnx_model import for_onnx, write_onnx
-        from prunecli.deploy.program import capture
-
-        path = Path(resources.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
-        program = capture(for_onnx(model))
-        write_onnx(program, path)
-        shapes = list(model.shapes) or [(1, *tensor.shape[1:]) for tensor in program.cases[0].inputs]
-    assert path is not None
-    session = open_session(path, threads, device)
-    feed = random_feed(session, batch, shapes)
-    first = next(iter(feed.values()), None)
-    return Timed(
-        lambda: session.run(None, feed),
-        () if first is None else first.shape,
-        device_of(session),
-    )

@@ -1,20 +1,19 @@
 """A model as a `torch.export` program with a dynamic batch, which runs without the model's code."""
 
 import inspect
-import logging
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import partial
-from io import StringIO
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
+from prunecli.checkpoint.tensor import Shape
+from prunecli.config.schema import ExportSpec
 from prunecli.deploy import examples
+from prunecli.deploy.failures import exporting
 from prunecli.errors import InputError, PruneError, raise_if_exhausted, trying
 from prunecli.graph.trace import inference
 from prunecli.models.inputs import Inputs, map_tensors, tensors_in
@@ -27,6 +26,7 @@ from prunecli.usercode import blame
 Tensors = tuple[torch.Tensor, ...]
 WRAPPED = "wrapped_model."  # what `Plain` puts before the weights' names
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
+_AXES = {3: ("channels", "length"), 4: ("channels", "height", "width"), 5: ("channels", "depth", "height", "width")}
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,19 @@ class Case:
 
 @dataclass(frozen=True)
 class Program:
-    exported: ExportedProgram
+    exported: "ExportedProgram | Plain"  # the module itself, if only tracing can follow it
     input_names: Sequence[str]
     output_names: Sequence[str]
     cases: Sequence[Case]  # the first is the one that was traced
     is_dynamic: bool
     has_fixed_length: bool  # although the model itself takes text of any
     shapes: tuple[tuple[int | str, ...], ...]  # of the inputs, with a name for each size that may vary
+    usual_shapes: Sequence[Shape]  # those that the model's MACs are counted at
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        exported = self.exported
+        return exported.state_dict() if isinstance(exported, Plain) else {**exported.state_dict, **exported.constants}
 
 
 class Plain(nn.Module):
@@ -99,47 +105,100 @@ def _plain(output: Any) -> Any:
     return output if isinstance(output, torch.Tensor) else tuple(tensors_in(output))
 
 
-def capture(model: Model) -> Program:
+def capture(model: Model, is_for_onnx: bool, settings: ExportSpec | None = None) -> Program:
+    settings = settings or ExportSpec()
+    # These pick boxes by value. Their code has a path of its own for ONNX's tracer, and none for `torch.export`.
+    is_detector = any(type(own).__module__.startswith("torchvision.models.detection") for own in model.module.modules())
     with keeping_modes(model.module):
-        return _capture(model)
+        return (_for_tracing if is_detector and is_for_onnx else _capture)(model, settings)
 
 
-def _capture(model: Model) -> Program:
-    module, tokenizer = model.module.eval(), examples.tokenizer_of(model)
-    example = examples.example(model, tokenizer, 2, 0)
-    plain = Plain(module, example, model.info.pooling).eval()
+def _case(plain: Plain, inputs: Inputs) -> Case:
+    tensors = tuple(tensors_in(inputs.values))
+    with assigned(plain, {}), inference():  # what the model caches for one shape must not reach the export
+        return Case(tensors, list(tensors_in(plain(*(tensor.clone() for tensor in tensors)))))
 
-    def case(inputs: Inputs) -> Case:
-        tensors = tuple(tensors_in(inputs.values))
+
+def _sized_cases(plain: Plain, example: Inputs, settings: ExportSpec) -> list[Case]:
+    if not settings.dynamic_size:
+        return []
+    if not any(map(examples.has_sides, tensors_in(example.values))):
+        raise InputError("--dynamic-size is for images and signals, and the model takes neither. Drop it.")
+    with blame("--dynamic-size needs a model that takes other sizes. Running it on a larger input"):
+        return [_case(plain, examples.enlarged(example))]
+
+
+def _usual_shapes(model: Model, case: Case, batch: int | None) -> list[Shape]:
+    given = len(next(tensors_in(model.inputs().values)))
+    return [(batch or given, *tensor.shape[1:]) if tensor.ndim else () for tensor in case.inputs]
+
+
+def _for_tracing(model: Model, settings: ExportSpec) -> Program:
+    example = examples.example(model, None, settings.fixed_batch or len(next(tensors_in(model.inputs().values))), 0)
+    plain, batch = Plain(model.module.eval(), example, None).eval(), len(next(tensors_in(example.values)))
+    with blame("Running the model (see --input-shape)"):
+        cases = [_case(plain, examples.example(model, None, batch, seed)) for seed in range(2)]
         with inference():
-            return Case(tensors, list(tensors_in(plain(*(tensor.clone() for tensor in tensors)))))
+            output = plain(*cases[0].inputs)
+    cases += _sized_cases(plain, example, settings)
+    sides = ("height", "width") if settings.dynamic_size else ()
+    shapes = tuple((*own.shape[: own.ndim - len(sides)], *sides) for own in cases[0].inputs)
+    parts = output if isinstance(output, list) and all(isinstance(own, Mapping) for own in output) else []
+    keys = [f"{key}_{index}" if batch > 1 else str(key) for index, own in enumerate(parts) for key in own]
+    names = _names([], "input", len(shapes)), _names(keys, "output", len(cases[0].outputs))
+    return Program(plain, *names, cases, False, False, shapes, _usual_shapes(model, cases[0], batch))
 
-    with assigned(module, {}):  # what the model caches for one shape must not reach the export
-        try:
-            cases = [case(example), *(case(examples.example(model, tokenizer, size, size)) for size in (1, 3))]
-        except Exception as error:  # its own code fixes the batch size
-            raise_if_exhausted(error)
-            with blame("Running the model (see --input-shape, or model.example_inputs in the spec)"):
-                cases = [case(model.inputs())]
-        tensors, is_dynamic = cases[0].inputs, len(cases) > 1
-        varying = examples.lengths_vary(model, example) if is_dynamic else [False] * len(tensors)
-        with trying():
-            cases += [case(examples.shortened(example))] if any(varying) else []
-    varying = [varies and len(cases) > 3 for varies in varying]
-    shapes = tuple(
-        {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if varies else {}) if is_dynamic and tensor.shape[:1] == (2,) else None
-        for tensor, varies in zip(tensors, varying, strict=True)
-    )
-    # Unwrapped, the weights keep their names.
+
+def _capture(model: Model, settings: ExportSpec) -> Program:
+    module, tokenizer, fixed = model.module.eval(), examples.tokenizer_of(model), settings.fixed_batch
+    example = examples.example(model, tokenizer, fixed or 2, 0)
+    plain = Plain(module, example, model.info.pooling).eval()
+    case, is_dynamic, runs_at_any = partial(_case, plain), not fixed, True
+    try:
+        others = (examples.example(model, tokenizer, fixed or size, size) for size in (1, 3))
+        cases = [case(example), *map(case, others)]
+    except Exception as error:  # its own code fixes the batch size
+        raise_if_exhausted(error)
+        example, is_dynamic, runs_at_any = example if fixed else model.inputs(), False, False
+        with blame("Running the model (see --input-shape, or model.example_inputs in the spec)"):
+            cases = [case(example)]
+    tensors, shorter = cases[0].inputs, list[Case]()
+    with trying():
+        if runs_at_any and any(examples.is_sequence(model, tensor) for tensor in tensors):
+            shorter.append(case(examples.shortened(example)))
+    cases += _sized_cases(plain, example, settings)
+
+    def open_sizes(tensor: torch.Tensor) -> dict[int, Any] | None:
+        sizes = {0: Dim.DYNAMIC} if is_dynamic and tensor.shape[:1] == (2,) else {}
+        sizes |= {1: Dim.AUTO} if shorter and examples.is_sequence(model, tensor) else {}
+        sides = range(2, tensor.ndim) if settings.dynamic_size and examples.has_sides(tensor) else ()
+        return sizes | dict.fromkeys(sides, Dim.DYNAMIC) or None
+
     with assigned(module, {}), inference():
-        output = example.copy_to(model.device).run(module) if is_dynamic else model.inputs().run(module)
-    is_plain = not example.kwargs and all(map(torch.is_tensor, example.args)) and torch.is_tensor(output)
-    is_plain = is_plain and all(
-        p.kind != p.VAR_POSITIONAL for p in inspect.signature(module.forward).parameters.values()
-    )
-    export = partial(
-        torch.export.export, module if is_plain else plain, tensors, dynamic_shapes=shapes if is_plain else (shapes,)
-    )
+        output = example.copy_to(model.device).run(module)
+    # Unwrapped, the weights keep their names.
+    is_bare = not example.kwargs and all(map(torch.is_tensor, example.args)) and torch.is_tensor(output)
+    is_bare &= all(p.kind != p.VAR_POSITIONAL for p in inspect.signature(module.forward).parameters.values())
+    shapes = tuple(map(open_sizes, tensors))
+    exported = _exported(module, tensors, shapes) if is_bare else _exported(plain, tensors, (shapes,))
+    keywords = [str(key) for key, value in example.kwargs.items() if torch.is_tensor(value)]
+    named = _named_shapes(exported, input_names := _names(keywords, "input", len(tensors)))
+    lengths = [shape[1] for shape, tensor in zip(named, tensors, strict=True) if examples.is_sequence(model, tensor)]
+    has_fixed_length = bool(shorter) and any(type(length) is int for length in lengths)
+    cases += [] if has_fixed_length else shorter
+    with blame("Running the model on its tokenizer's output"):
+        cases += map(
+            case, examples.real_pairs(tokenizer, example, has_fixed_length or not shorter) if runs_at_any else ()
+        )
+    output_names = [str(name) for name in _plain(output)] if isinstance(output, Mapping) else []
+    output_names += ["sentence_embedding"] * (len(output_names) == len(cases[0].outputs) - 1 and bool(plain.pooling))
+    output_names = _names(output_names, "output", len(cases[0].outputs))
+    usual = _usual_shapes(model, cases[0], fixed)
+    return Program(exported, input_names, output_names, cases, is_dynamic, has_fixed_length, named, usual)
+
+
+def _exported(module: nn.Module, tensors: Tensors, shapes: Any) -> ExportedProgram:
+    export = partial(torch.export.export, module, tensors, dynamic_shapes=shapes)
     with exporting("torch.export"):
         try:
             exported = export(strict=False)
@@ -152,25 +211,7 @@ def _capture(model: Model) -> Program:
     for graph in (m.graph for m in exported.graph_module.modules() if isinstance(m, torch.fx.GraphModule)):
         for node in graph.nodes:
             node.meta.pop("stack_trace", None)  # it holds paths and lines of the user's code
-    input_names = _names(
-        [str(k) for k, value in example.kwargs.items() if torch.is_tensor(value)], "input", len(tensors)
-    )
-    named = _named_shapes(exported, input_names)
-    if has_fixed_length := any(varies and type(shape[1]) is int for varies, shape in zip(varying, named, strict=True)):
-        cases.pop()
-    with blame("Running the model on its tokenizer's output"):
-        cases += map(case, examples.real_pairs(tokenizer, example, len(cases) < 4)) if is_dynamic else ()
-    output_names = [str(name) for name in _plain(output)] if isinstance(output, Mapping) else []
-    output_names += ["sentence_embedding"] * (len(output_names) == len(cases[0].outputs) - 1 and bool(plain.pooling))
-    return Program(
-        exported,
-        input_names,
-        _names(output_names, "output", len(cases[0].outputs)),
-        cases,
-        is_dynamic,
-        has_fixed_length,
-        named,
-    )
+    return exported
 
 
 def _named_shapes(exported: ExportedProgram, input_names: Sequence[str]) -> tuple[tuple[int | str, ...], ...]:
@@ -178,7 +219,8 @@ def _named_shapes(exported: ExportedProgram, input_names: Sequence[str]) -> tupl
     given = [node.meta["val"] for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs]
     names: dict[str, str] = {}
     for tensor, name in zip(given, input_names, strict=True):
-        for size, meaning in zip(tensor.shape, ("batch", "sequence"), strict=False):
+        meanings = _AXES.get(tensor.ndim, ["sequence", *(f"side_{axis}" for axis in range(2, tensor.ndim))])
+        for size, meaning in zip(tensor.shape, ("batch", *meanings), strict=False):
             if not str(size).isdecimal():
                 is_second = meaning != "batch" and meaning in names.values()
                 names.setdefault(str(size), f"{name}_{meaning}" if is_second else meaning)
@@ -189,37 +231,14 @@ def _names(known: list[str], stem: str, count: int) -> list[str]:
     return known if len(known) == count else [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
 
 
-@contextmanager
-def exporting(exporter: str) -> Iterator[None]:
-    """Exporters log whole graphs, and raise errors of many pages."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(), redirect_stderr(StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    except (OSError, PruneError):
-        raise
-    except Exception as error:
-        raise_if_exhausted(error)
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        reason = str(cause).strip().partition("\n")[0][:300]
-        remedy = "Take branches on values and fixed batch sizes out of its forward, or ship the checkpoint itself."
-        raise InputError(f"{exporter} cannot capture the model: {type(cause).__name__}: {reason}\n{remedy}") from error
-    finally:
-        logging.disable(level)
-
-
 def largest_error(cases: Sequence[Case], run: Any, runtime: str) -> float:
     """Relative to PyTorch's outputs. Raises if that is more than rounding explains."""
     largest = 0.0
     for case in cases:
-        with exporting(runtime), inference():
+        with exporting(runtime, "cannot run the export"), inference():
             outputs = list(tensors_in(run(*(tensor.clone() for tensor in case.inputs))))
         for actual, expected in zip(outputs, case.outputs, strict=False):
-            error = _error(actual.cpu(), expected.cpu())
+            error = relative_error(actual.cpu(), expected.cpu())
             if not error <= _TOLERANCES.get(expected.dtype, 2e-3 if expected.is_cpu else 2e-2) or len(outputs) != len(
                 case.outputs
             ):
@@ -232,7 +251,7 @@ def largest_error(cases: Sequence[Case], run: Any, runtime: str) -> float:
     return largest
 
 
-def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if actual.shape != expected.shape or not torch.equal(actual.isfinite(), expected.isfinite()):
         return float("inf")
     actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))

@@ -17,7 +17,9 @@ class Timing(NamedTuple):
     runs: int
 
 
-def time_in_turns(functions: Sequence[Callable[[], object]], seconds: float) -> list[Timing]:
+def time_in_turns(
+    functions: Sequence[Callable[[], object]], seconds: float, fewest: int = _FEWEST_TURNS
+) -> list[Timing]:
     """Each gets about `seconds`, unless its runs are so slow that a few take longer."""
     for function in functions:
         start, runs = time.perf_counter(), 0
@@ -26,7 +28,7 @@ def time_in_turns(functions: Sequence[Callable[[], object]], seconds: float) -> 
             runs += 1
     turns: list[list[float]] = []
     end = time.perf_counter() + seconds * len(functions)
-    while len(turns) < _FEWEST_TURNS or (len(turns) < _MOST_TURNS and time.perf_counter() < end):
+    while len(turns) < fewest or (len(turns) < _MOST_TURNS and time.perf_counter() < end):
         turns.append(list(map(_milliseconds, functions)))
     quantiles = np.quantile(turns, (0.5, 0.1, 0.9), axis=0).round(5).T.tolist()
     return [Timing(median, low, high, len(turns)) for median, low, high in quantiles]

@@ -55,7 +55,7 @@ def open_model(
     """
     if checkpoint.is_onnx:
         raise InputError(
-            f"{checkpoint.source} is an ONNX model, which prunecli can mask, measure and time but not rebuild. "
+            f"{checkpoint.source} is an ONNX model, which prunecli can mask and measure but not rebuild. "
             "Run this on the PyTorch checkpoint, then `prunecli export` it."
         )
     manifest = checkpoint.manifest or Manifest()
@@ -142,7 +142,7 @@ def open_model(
         rivals,
         _related(find_bystanders(checkpoint, copies, rivals), settings.unrelated),
         further,
-        classes=_recorded_classes(checkpoint),
+        classes=recorded_classes(checkpoint),
         was_slimmed=bool(manifest.slimmed or manifest.removed) or settings.slimmed,
         is_pickled=live is None and any(own.state_dict.modules for own in copies),
     )
@@ -155,7 +155,7 @@ def _related(networks: Sequence[Sequence[Bystander]], unrelated: Sequence[str]) 
     return [[bystander for bystander in network if bystander not in exempt] for network in networks]
 
 
-def _recorded_classes(checkpoint: Checkpoint) -> Sequence[str]:
+def recorded_classes(checkpoint: Checkpoint) -> Sequence[str]:
     recorded = checkpoint.manifest.model.get("classes") if checkpoint.manifest else None
     saved = next((file.classes for file in checkpoint.files), None)
     names = recorded or saved or checkpoint.state_dicts[0].config.get("label_names")

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from prunecli.checkpoint.table import Checkpoint
-from prunecli.config.schema import ModelSpec, Options, Section, ValidationData, flags_of
+from prunecli.config.schema import ModelSpec, Options, Section, SparsifySpec, ValidationData, flags_of
 from prunecli.job import Job
 from prunecli.models.on_demand import names_its_model
+from prunecli.pattern import parse_nm
 
 _MAKES_SAMPLES = re.compile("running_var|patch_embed|ForCausalLM|LMHeadModel")
 _WARNING = "The model now needs recovery. Pruning by itself costs accuracy, often nearly all of it."
@@ -28,9 +29,18 @@ def recovery_advice(job: Job[Section], record: Mapping[str, Any]) -> tuple[str, 
         # A converted output has no --key, which its teacher would need.
         words += ["--train", "DATA", *["--teacher", checkpoint.source] * (not key or destination.form == "same")]
         training = _joined(words)
-    if job.data.calibration is not None:
+    if job.data.calibration is not None or getattr(job.settings, "max_drop", None) is not None:
         return (f"If you have training data, more can be won back: {training}",)
     return f"{_WARNING} If you have training data: {training}", *_calibrating(job, record)
+
+
+def gate_advice(job: Job[SparsifySpec]) -> tuple[str, ...]:
+    """A check of every layer would fail on those that --max-drop left dense."""
+    settings, output = job.settings, str(job.destination.path) if job.destination else "OUTPUT"
+    is_nm = isinstance(settings.pattern, str) and parse_nm(settings.pattern)
+    words = ["--check", str(settings.pattern)] if is_nm else ["--max-density", str(settings.density or "SHARE")]
+    words += [*_flag_words("include", settings.include, True), *_flag_words("exclude", settings.exclude, True)]
+    return "To check the layers that were pruned:", _joined(["prunecli", "report", output, *words])
 
 
 def _calibrating(job: Job[Section], record: Mapping[str, Any]) -> tuple[str, ...]:
@@ -64,7 +74,7 @@ def _flag_words(keyword: str, value: Any, repeats: bool) -> list[str]:
         return [flag] * value
     if isinstance(value, Mapping):
         value = [f"{name}={_text(item)}" for name, item in value.items()]
-    is_several = repeats and isinstance(value, list | tuple) and not all(isinstance(item, int) for item in value)
+    is_several = repeats and isinstance(value, list | tuple) and not any(isinstance(item, int) for item in value)
     return [word for item in (value if is_several else [value]) for word in (flag, _text(item))]
 
 

@@ -5,7 +5,7 @@ from html import escape
 from typing import NamedTuple
 
 from prunecli.errors import printable
-from prunecli.results import CloseUp, Pictures
+from prunecli.results import Candidate, CloseUp, Pictures
 
 _WIDTH, _HEIGHT, _LEFT, _TOP = 880, 150, 52, 18
 _CELL = 12
@@ -35,14 +35,35 @@ def columns(data: Sequence[Column], top: str, ends: tuple[str, str], extra: str 
         f"<g><title>{text(c.tip)}</title>{bar(i, c.before, 'before')}{bar(i, c.after, 'after')}</g>"
         for i, c in enumerate(data)
     )
+    return _framed("".join(bars) + extra, ("0", top), ends)
+
+
+def _framed(marks: str, heights: tuple[str, str], ends: tuple[str, str]) -> str:
+    """With the labels of each axis's two ends."""
+    floor = _TOP + _HEIGHT
     return (
-        f'<svg viewBox="0 0 {_WIDTH} {floor + 22}" role="img">{"".join(bars)}'
+        f'<svg viewBox="0 0 {_WIDTH} {floor + 22}" role="img">{marks}'
         f'<path class="axis" d="M{_LEFT} {_TOP}V{floor}H{_WIDTH}"/>'
-        f'<text x="{_LEFT - 6}" y="{_TOP + 8}" text-anchor="end">{text(top)}</text>'
-        f'<text x="{_LEFT - 6}" y="{floor}" text-anchor="end">0</text>'
+        f'<text x="{_LEFT - 6}" y="{_TOP + 8}" text-anchor="end">{text(heights[1])}</text>'
+        f'<text x="{_LEFT - 6}" y="{floor}" text-anchor="end">{text(heights[0])}</text>'
         f'<text x="{_LEFT}" y="{floor + 16}">{text(ends[0][-55:])}</text>'
-        f'<text x="{_WIDTH}" y="{floor + 16}" text-anchor="end">{text(ends[1][-55:])}</text>{extra}</svg>'
+        f'<text x="{_WIDTH}" y="{floor + 16}" text-anchor="end">{text(ends[1][-55:])}</text></svg>'
     )
+
+
+def frontier(candidates: Sequence[Candidate]) -> str:
+    points = [(own, own.speedup, own.score) for own in candidates if own.score is not None]
+    if len(points) < 2:
+        return ""
+    (slowest, fastest), (low, high) = ((min(own), max(own)) for own in ([p[1] for p in points], [p[2] for p in points]))
+    floor, marks = _TOP + _HEIGHT, []
+    for own, speedup, score in points:
+        x = _LEFT + 12 + (_WIDTH - _LEFT - 24) * (speedup - slowest) / (fastest - slowest or 1)
+        y = floor - 10 - (_HEIGHT - 14) * (score - low) / (high - low or 1)
+        style = ("after" if own.measured else "predicted") + " chosen" * own.chosen
+        tip = text(f"{speedup:.2f} times as fast, {own.metric} {score:.4g}")
+        marks.append(f'<circle class="{style}" cx="{x:.1f}" cy="{y:.1f}" r="6"><title>{tip}</title></circle>')
+    return _framed("".join(marks), (f"{low:.4g}", f"{high:.4g}"), (f"{slowest:.2f}x", f"{fastest:.2f}x"))
 
 
 def histogram(pictures: Pictures) -> str:

@@ -61,6 +61,21 @@ def check_latency(timed: Latency, limit: float) -> Check:
     )
 
 
+def check_speedup(timed: Latency, limit: float) -> Check:
+    passed = (timed.speedup or 0) >= limit
+    verdict = f"{'at least' if passed else 'under'} {limit:g}"
+    return Check("min_speedup", passed, f"it is {timed.speedup:.3f} times as fast as the baseline, {verdict}")
+
+
+def check_macs(macs: int | None, baseline: int | None, limit: float) -> Check:
+    if macs is None or not baseline:
+        whose = "model" if macs is None else "baseline"
+        return Check("max_macs", False, f"the {whose}'s MACs could not be counted; see the notes, or add --input-shape")
+    passed = macs <= limit * baseline * (1 + 1e-9)
+    verdict = f"{'within' if passed else 'above'} {limit:g}"
+    return Check("max_macs", passed, f"it has {macs / baseline:.4f} of the baseline's MACs, {verdict}")
+
+
 def _covers(eligible: Measured, parameters: int) -> str:
     covered = coverage(eligible)
     tensors = f"{covered.tensors} tensor{'s' * (covered.tensors != 1)}"

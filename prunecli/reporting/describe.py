@@ -1,7 +1,6 @@
 """A checkpoint's weights as a report: measured, and checked as the settings ask."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.config.schema import ReportSpec
@@ -14,14 +13,11 @@ from prunecli.sparsity import sweep
 from prunecli.sparsity.measurement import USUAL_GROUPS
 from prunecli.sparsity.plan import require_coverage, select_layers, unjudged
 
-if TYPE_CHECKING:
-    pass
-
 
 def describe(checkpoint: Checkpoint, quiet: bool, settings: ReportSpec | None = None) -> Report:
     settings = settings or ReportSpec()
     pattern = require_nm(settings.check) if settings.check else None
-    layers = select_layers(checkpoint, settings, pattern or NM(2, 4), {})
+    layers = select_layers(checkpoint, settings, pattern or NM(2, 4), {}, only_measures=True)
     if pattern or (settings.max_density is not None and not any(layer.misfit for layer in layers)):
         require_coverage(layers, checkpoint)
     recorded = {entry.pattern for entry in checkpoint.manifest.tensors.values()} if checkpoint.manifest else ()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from prunecli.reporting import charts
 from prunecli.reporting.charts import Column, text
 from prunecli.reporting.layout import PAGE_MARK, in_reading_order
-from prunecli.reporting.sheets import Sheet, comparison_sheet, overview_sheet, tensor_sheet
+from prunecli.reporting.sheets import Sheet, comparison_sheet, frontier_sheet, overview_sheet, tensor_sheet
 from prunecli.results import Pictures, Report
 
 _STYLE = """
@@ -21,6 +21,7 @@ th:first-child,td:first-child{text-align:left;padding-left:0;overflow-wrap:anywh
 .PASS{color:light-dark(#1a7f37,#56d364)}.FAIL{color:var(--bad)}
 svg{width:100%;display:block}svg text{font-size:12px;fill:var(--soft)}
 .before{fill:var(--line)}.after{fill:var(--accent)}g:hover .after{fill:var(--ink)}
+.predicted{fill:none;stroke:var(--soft);stroke-width:2}.chosen{stroke:var(--ink);stroke-width:3}
 .axis{fill:none;stroke:var(--soft)}.threshold{stroke:var(--bad);stroke-width:2;stroke-dasharray:5 3}
 """
 
@@ -47,6 +48,9 @@ def _section(report: Report) -> Iterator[str]:
         yield f'<p><b class="{verdict}">{verdict}</b> {text(check.name)}: {text(check.detail)}</p>'
     yield _table(comparison_sheet(report))
     yield from (f"<p>{text(note)}</p>" for note in report.notes)
+    if frontier := report.pictures and report.pictures.frontier:
+        yield "<h2>Frontier</h2><p>Score against speed, where it was slimmed. Hollow points are predicted.</p>"
+        yield charts.frontier(frontier) + _table(frontier_sheet(frontier))
     if layers := in_reading_order([row for row in report.tensors if row.axis is not None]):
         yield "<h2>Density</h2><p>The share of non-zero weights in each layer. Point at a bar for its name.</p>"
         data = [Column(1, row.density, f"{row.name}: {row.density:.1%}, {row.pattern or 'dense'}") for row in layers]

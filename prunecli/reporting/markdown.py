@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from prunecli.errors import printable
 from prunecli.reporting.layout import PAGE_MARK
-from prunecli.reporting.sheets import Sheet, comparison_sheet, overview_sheet, tensor_sheet
+from prunecli.reporting.sheets import Sheet, comparison_sheet, frontier_sheet, overview_sheet, tensor_sheet
 from prunecli.results import Report
 
 _MAX_ROWS = 100  # a comment may hold 65,536 characters
@@ -26,6 +26,8 @@ def _single(report: Report) -> Iterator[str]:
     if report.error:
         return
     yield _table(comparison_sheet(report))
+    if frontier := report.pictures and report.pictures.frontier:
+        yield _table(frontier_sheet(frontier))
     yield from (f"Note: {_text(note)}" for note in report.notes)
     sheet = tensor_sheet(report, folds=True)
     yield from ("<details><summary>Weight tensors</summary>", _table(sheet[: _MAX_ROWS + 1]))

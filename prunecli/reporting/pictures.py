@@ -10,7 +10,7 @@ from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.dtypes import Array
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.pattern import parse_nm
-from prunecli.results import CloseUp, LayerWidth, Pictures, Report, TensorReport, Totals
+from prunecli.results import Candidate, CloseUp, LayerWidth, Pictures, Report, TensorReport, Totals
 
 _BINS, _ROWS, _COLUMNS = 40, 16, 64
 
@@ -45,7 +45,22 @@ def pictures_of(checkpoint: Checkpoint, report: Report, baseline: tuple[Checkpoi
         tuple(origin["scales"]) if has_scales else (),
         threshold if _are_numbers([threshold], 1) else None,
         _close_up(checkpoint, report.tensors),
+        _frontier(noted.get("frontier")),
     )
+
+
+def _frontier(noted: Any) -> tuple[Candidate, ...]:
+    candidates = []
+    for entry in noted[:100] if isinstance(noted, list) else ():
+        match entry:
+            case {"macs": macs, "parameters": size, "milliseconds": time, "speedup": speedup, "score": score}:
+                if _are_numbers([macs or 0, size, time, speedup], 4) and isinstance(score, int | float | None):
+                    score = score if score is not None and _are_numbers([abs(score)], 1) else None
+                    marks = entry.get("measured") is True, entry.get("chosen") is True
+                    candidates.append(
+                        Candidate(macs, size, time, speedup, str(entry.get("metric") or ""), score, *marks)
+                    )
+    return tuple(candidates)
 
 
 def baseline_figures(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:

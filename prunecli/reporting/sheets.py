@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from prunecli.reporting.layout import fold, in_reading_order, label, mean_density, shape_text, size_text
-from prunecli.results import Report, Totals
+from prunecli.results import Candidate, Report, Totals
 
 Sheet = Sequence[Sequence[str]]
 
@@ -40,6 +40,24 @@ def comparison_sheet(report: Report) -> Sheet:
     return [("", "Before", "After", "Share"), *rows]
 
 
+def frontier_sheet(frontier: Sequence[Candidate]) -> Sheet:
+    """The first is the dense model."""
+    if not frontier:
+        return []
+    dense, rows = frontier[0], [("Speed", "ms", "MACs", "Parameters", frontier[0].metric or "", "Frontier")]
+    for own in frontier:
+        macs = f"{own.macs / dense.macs:.0%}" if own.macs and dense.macs else ""
+        source = "dense" if own is dense else "measured" if own.measured else "predicted"
+        figures = f"{own.milliseconds:.4g}", macs, f"{own.parameters / max(dense.parameters, 1):.0%}"
+        score = "" if own.score is None else f"{own.score:.4g}"
+        rows.append((f"{own.speedup:.2f}x", *figures, score, source + ", chosen" * own.chosen))
+    return _without_empty_columns(rows)
+
+
+def _without_empty_columns(rows: Sheet) -> Sheet:
+    return list(zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True))
+
+
 def overview_sheet(reports: Sequence[Report]) -> Sheet:
     metric = next((name for report in reports for name in report.metrics or ()), None)
     rows = [("Checkpoint", "Result", "Parameters", "Density", "Size", metric or "", "Latency")]
@@ -51,7 +69,7 @@ def overview_sheet(reports: Sequence[Report]) -> Sheet:
         )
         latency = f"{report.latency.milliseconds:.4g} ms" if report.latency else ""
         rows.append((str(report.input), result, *figures, "" if score is None else f"{score:.5g}", latency))
-    return list(zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True))
+    return _without_empty_columns(rows)
 
 
 def tensor_sheet(report: Report, folds: bool) -> Sheet:

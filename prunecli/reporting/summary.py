@@ -1,7 +1,7 @@
 """The totals that end a report."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from prunecli.errors import printable, some_of
 from prunecli.reporting.layout import size_text, wrap
@@ -16,7 +16,8 @@ def summary_blocks(report: Report, width: int, verbose: bool) -> list[list[str]]
         *_proof(report.proof, width),
     ]
     totals += _summary(report)
-    totals += [*_calibration(report.calibration), *_metrics(report), *_latency(report.latency), *_export(report.export)]
+    totals += [*_calibration(report.calibration), *_metrics(report), *_budget(report, width, verbose)]
+    totals += [*_latency(report.latency), *_export(report.export, width, verbose)]
     return [totals, _scales(report.scales) if report.scales and (report.scales.bn_l1 or verbose) else []]
 
 
@@ -33,7 +34,7 @@ def _ranking(report: Report, width: int, verbose: bool) -> list[str]:
     if report.channels is None:
         return []
     counts = {"Channels": report.channels, "Heads": report.heads, "Experts": report.experts}
-    cfg, removed = json.dumps(report.cfg), some_of(report.removed, len(report.removed) if verbose else 6)
+    cfg = json.dumps(report.cfg)
     threshold = "" if report.threshold is None else f", threshold {report.threshold:.4g}"
     label = "cfg" if report.takes_cfg else "Widths"
     cfg_lines = wrap(f"{label:<12}{cfg}", width, " " * 12)
@@ -44,7 +45,7 @@ def _ranking(report: Report, width: int, verbose: bool) -> list[str]:
             for name, own in counts.items()
             if own and own.prunable
         ),
-        *(wrap(f"{'Removed':<12}{removed}", width, " " * 12) if report.removed else ()),
+        *_listed("Removed", report.removed, width, verbose),
         *(cfg_lines if verbose or len(cfg_lines) <= 5 else [f"{label:<12}-v or --json shows the list"]),
     ]
 
@@ -94,6 +95,17 @@ def _metrics(report: Report) -> list[str]:
     ]
 
 
+def _budget(report: Report, width: int, verbose: bool) -> list[str]:
+    if (budget := report.budget) is None:
+        return []
+    lines = wrap(f"{'Budget':<12}within {budget.limit:g}: {budget}", width, " " * 12)
+    return lines + (_listed("Left dense", budget.left_alone, width, verbose) if report.command == "sparsify" else [])
+
+
+def _listed(label: str, names: Sequence[str], width: int, verbose: bool) -> list[str]:
+    return wrap(f"{label:<12}{some_of(names, len(names) if verbose else 6)}", width, " " * 12) if names else []
+
+
 def _calibration(done: Calibration | None) -> list[str]:
     if done is None:
         return []
@@ -127,22 +139,27 @@ def _latency(timed: Latency | None) -> list[str]:
     spread = f"80% of {timed.runs} runs took {timed.low:.4g} to {timed.high:.4g}"
     lines = [f"{'Latency':<12}{timed.milliseconds:.4g} ms; {spread}"]
     if timed.baseline_milliseconds:
-        spread, speed = (
-            f"{timed.baseline_low:.4g} to {timed.baseline_high:.4g}",
-            timed.baseline_milliseconds / timed.milliseconds,
-        )
-        verdict = f"the model is {speed:.2f} times as fast"
+        spread = f"{timed.baseline_low:.4g} to {timed.baseline_high:.4g}"
+        verdict = f"the model is {timed.speedup:.2f} times as fast"
         lines.append(f"{'Baseline':<12}{timed.baseline_milliseconds:.4g} ms ({spread}); {verdict}")
     return [*lines, f"{'Timed with':<12}{setting}"]
 
 
-def _export(exported: Exported | None) -> list[str]:
+def _export(exported: Exported | None, width: int, verbose: bool) -> list[str]:
     if exported is None:
         return []
     lines = [f"{'Packed':<12}{exported.packed_tensors:,} tensors"] * bool(exported.packed_tensors)
     if exported.largest_error is not None:
         for index, (name, shape) in enumerate(zip(exported.inputs, exported.shapes, strict=True)):
             lines.append(f"{'' if index else 'Inputs':<12}{name} [{', '.join(map(str, shape))}]")
+        lines += _listed("Outputs", exported.outputs, width, verbose)
+    if int8 := exported.int8:
+        lines.append(
+            f"{'int8':<12}{int8.layers} of {int8.layers + len(int8.float_layers)} layers, {int8.method} ranges"
+        )
+        lines += _listed("Left float", int8.float_layers, width, verbose)
+        lines.append(f"{'Checked':<12}the outputs are {exported.largest_error:.1%} from the float model's")
+    elif exported.largest_error is not None:
         lines.append(f"{'Checked':<12}the outputs are within {exported.largest_error:.1e} of PyTorch's")
     if exported.sparse_tensors:
         lines.append(f"{'N:M':<12}holds in {exported.sparse_tensors:,} of the ONNX weights")

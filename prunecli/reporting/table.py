@@ -6,12 +6,12 @@ from math import prod
 
 from prunecli.errors import printable, some_of
 from prunecli.reporting.layout import columns, fold, label, mean_density, shape_text, wrap
+from prunecli.reporting.sheets import frontier_sheet
 from prunecli.reporting.summary import summary_blocks
-from prunecli.reporting.verdict import verdict
+from prunecli.reporting.verdict import gains, verdict
 from prunecli.results import GroupReport, LayerWidth, Report, TensorReport
 
 _MAX_ROWS = 60
-_COMMANDS = ("prunecli slim ", "prunecli sparsify ")
 _INDEX = re.compile(r"\.[0-9]+")
 
 
@@ -19,7 +19,9 @@ def render(report: Report, width: int = 80, verbose: bool = False) -> str:
     """`verbose` lists every tensor on its own line."""
     title = " -> ".join(filter(None, [report.input or "(from scratch)", report.output]))
     blocks = [[printable(title) + (" (dry run: nothing was written)" if report.dry_run else "")]]
-    if report.layers:
+    blocks.append([line for text in (gains(report), verdict(report)) if text for line in wrap(text, width)])
+    if report.layers:  # what a cut came to is read before where it fell
+        blocks += [*summary_blocks(report, width, verbose), _frontier(report, width)]
         blocks += [_width_table(report, width, verbose), _pinned("Pinned", report.layers, width, verbose)]
     elif report.tensors and (verbose or not (report.training or report.export)):
         blocks += [_tensor_table(report, width, verbose), _skipped(report.tensors, width, verbose)]
@@ -29,10 +31,12 @@ def render(report: Report, width: int = 80, verbose: bool = False) -> str:
             _gain_table(report.groups, width) if verbose else [],
             _pinned("Not permuted", groups, width, verbose),
         ]
-    blocks += summary_blocks(report, width, verbose)
-    # Without a score, the advice on what to do next comes last.
-    notes = [*report.notes, verdict(report)] if report.metrics else [verdict(report), *report.notes]
-    blocks += [[printable(note)] if note.startswith(_COMMANDS) else wrap(note, width) for note in notes if note]
+    blocks += [] if report.layers else summary_blocks(report, width, verbose)
+    # A command stays on one line, to be copied.
+    blocks += [
+        [printable(note)] if note.startswith("prunecli ") and " -" in note else wrap(note, width)
+        for note in report.notes
+    ]
     blocks.append(check_lines(report, width))
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
@@ -40,6 +44,15 @@ def render(report: Report, width: int = 80, verbose: bool = False) -> str:
 def check_lines(report: Report, width: int = 80) -> list[str]:
     verdicts = [f"{'PASS' if check.passed else 'FAIL'} {check.name}: {check.detail}" for check in report.checks]
     return [line for verdict in verdicts for line in wrap(verdict, width, "     ")]
+
+
+def _frontier(report: Report, width: int) -> list[str]:
+    sheet = frontier_sheet(report.frontier)
+    return (
+        columns([list(map(printable, row)) for row in sheet], ">" * (len(sheet[0]) - 1) + "<", width, True)
+        if sheet
+        else []
+    )
 
 
 def _tensor_table(report: Report, width: int, verbose: bool) -> list[str]:
@@ -95,13 +108,14 @@ def _skipped(tensors: Sequence[TensorReport], width: int, verbose: bool) -> list
 
 def _width_table(report: Report, width: int, verbose: bool) -> list[str]:
     errors = report.layer_errors
-    groups = fold(report.layers, verbose, lambda layer: (layer.before, layer.after, bool(layer.pinned)))
+    shown = [layer for layer in report.layers if verbose or not layer.pinned]
+    groups = fold(shown, verbose, lambda layer: (layer.before, layer.after, bool(layer.pinned)))
     rows = [("Layer", "Before", "After", "Kept", "Error")]
     for group in groups if verbose else groups[:_MAX_ROWS]:
         first = group[0]
         kept = "pinned" if first.pinned else f"{first.after / first.before:.0%}"
         rows.append((label(group), str(first.before), str(first.after), kept, _error(errors, group, ".weight")))
-    return columns(_without_empty_end(rows), "<>>>>", width, verbose) + _more(groups, verbose, "layers")
+    return columns(_without_empty_end(rows), "<>>>>", width, verbose) * bool(groups) + _more(groups, verbose, "layers")
 
 
 def _gain_table(groups: Sequence[GroupReport], width: int) -> list[str]:

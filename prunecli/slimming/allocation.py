@@ -24,7 +24,7 @@ class Unreachable(InputError):
 
 @dataclass(frozen=True)
 class Target:
-    measure: str  # keep, macs or params
+    measure: str  # keep, macs, params or time
     share: float
     counts: Mapping[Group, Sequence[int]]  # that each group may keep
     per_layer: bool = False
@@ -140,6 +140,8 @@ def _to_count(groups: Sequence[Group], counts: Counts, steps: list[_Step], targe
 
 
 def _to_budget(cost: Cost, counts: Counts, steps: list[_Step], target: Target) -> Counts:
+    if not target.share:  # as narrow as can be
+        return counts
     if cost(counts) > target.share * cost.dense:
         raise Unreachable(
             f"--{target.measure} {target.share:g} cannot be reached: with every prunable layer at its narrowest, "

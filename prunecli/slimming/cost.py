@@ -1,6 +1,7 @@
 """Parameters and MACs as a function of how many channels each group keeps.
 
 Both are sums of terms, one for each weight or attention product: its element count, times a rate that no cut changes.
+Time is the same sum, with a measured curve in place of each size.
 """
 
 from collections.abc import Collection, Sequence
@@ -25,14 +26,23 @@ class Cost:
     full: Counts
     fixed: float
     dense: float
+    # Points (2 · cell + the share of its size that is left, the share of the term that is), for all cells in turn.
+    curves: NDArray[np.float64] | None = None
 
     def __call__(self, counts: Counts) -> float:
         return float(self.fixed + self.terms(counts).sum())
 
-    def terms(self, counts: Counts) -> NDArray[np.float64]:
+    def sizes(self, counts: Counts) -> NDArray[np.float64]:
+        """[terms, axes]."""
         cells, owners, multiplicities = self.entries
         lost = np.bincount(cells, (self.full - counts)[owners] * multiplicities, self.shapes.size)
-        terms: NDArray[np.float64] = (self.shapes - lost.reshape(self.shapes.shape)).prod(1) * self.rates
+        return self.shapes - lost.reshape(self.shapes.shape)
+
+    def terms(self, counts: Counts) -> NDArray[np.float64]:
+        sizes = self.sizes(counts)
+        if self.curves is not None:
+            sizes = np.interp(2 * np.arange(sizes.size).reshape(sizes.shape) + sizes / self.shapes, *self.curves)
+        terms: NDArray[np.float64] = sizes.prod(1) * self.rates
         return terms
 
     def within(self, paths: Collection[str]) -> NDArray[np.bool_]:
@@ -43,9 +53,10 @@ class Cost:
         return replace(self, rates=self.rates * ~self.within(paths)) if paths else self
 
     def savings(self) -> NDArray[np.float64]:
-        """What one channel of each group takes off."""
+        """What one channel of each group takes off. A measured curve may be flat at first, so there it is the mean."""
         whole, groups = self(self.full), np.arange(len(self.full))
-        return np.array([whole - self(self.full - (groups == index)) for index in groups])
+        lost = np.ones_like(self.full) if self.curves is None else self.full
+        return np.array([(whole - self(self.full - lost * (groups == index))) / lost[index] for index in groups])
 
 
 def widths_of(groups: Sequence[Group]) -> Counts:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +17,19 @@ from prunecli.slimming.scoring import Ranking
 _TRIED = 3  # of the most promising, before the search stops
 
 
+class Allocation(NamedTuple):
+    counts: Mapping[Group, int]
+    removed: list[str]
+    error: float  # as the ranking predicts it; 0 without samples
+
+    def cost(self, cost: Cost) -> float:
+        """`cost` must be of these groups."""
+        return cost.without(self.removed)(np.array(list(self.counts.values()), np.int64))
+
+
 def allocate_with_depth(
     cost: Cost, scores: Mapping[Group, Scores], ranking: Ranking, modules: Mapping[str, float], target: Target
-) -> tuple[Counts, list[str]]:
+) -> Allocation:
     """Greedy. A module goes if that lowers the predicted error, or if the target is out of reach without."""
     groups, terms = list(scores), {path: cost.within([path]) for path in modules}
     owned = {path: np.array([is_within(group, [path]) for group in groups], bool) for path in modules}
@@ -60,7 +71,8 @@ def allocate_with_depth(
                 break
         else:
             break
-    return allocate(cost.without(removed), scores, target), removed
+    counts = allocate(cost.without(removed), scores, target) if error == inf else counts  # it says why not
+    return Allocation(dict(zip(groups, counts.tolist(), strict=True)), removed, 0 if ranking.errors is None else error)
 
 
 def _leaves_a_block(path: str, removed: list[str], cost: Cost) -> bool:

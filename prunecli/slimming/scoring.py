@@ -1,6 +1,6 @@
 """Step 1, score: what each channel, head, expert and block that may go is worth. It serves any target."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from prunecli.calibrate.ranking import removal_errors
 from prunecli.graph.groups import Graph, Group
 from prunecli.models.model import Model
 from prunecli.slimming.constraints import Limits
-from prunecli.slimming.cost import cost_function
+from prunecli.slimming.cost import Cost
 from prunecli.slimming.importance import Scores, score
 from prunecli.slimming.removable import influence, is_within
 
@@ -57,13 +57,40 @@ def rank_units(model: Model, graph: Graph, limits: Limits, context: Context | No
 _NONE = np.empty(0)
 
 
-def priorities(graph: Graph, ranking: Ranking, measure: str) -> dict[Group, Scores]:
-    """Higher ones stay. A measured error counts for each channel, MAC or parameter that it saves, as `measure` says."""
+def priorities(ranking: Ranking, cost_of: Callable[[Sequence[Group]], Cost] | None) -> dict[Group, Scores]:
+    """Higher ones stay. A measured error counts for each unit of cost that it saves, or without one as it is."""
     if ranking.errors is None:
         return dict(ranking.scores)
-    groups = list(ranking.errors)
-    savings = np.ones(len(groups)) if measure == "keep" else cost_function(graph, groups, measure).savings()
-    measured = {group: ranking.errors[group] / max(saving, 1e-9) for group, saving in zip(groups, savings, strict=True)}
+    measured, cost = dict(ranking.errors), cost_of(list(ranking.errors)) if cost_of else None
+    if cost and cost.curves is not None:
+        measured = {
+            group: _per_step(errors, ranking.limits.counts[group], cost, index)
+            for index, (group, errors) in enumerate(measured.items())
+        }
+    elif cost:
+        pairs = zip(measured.items(), cost.savings(), strict=True)
+        measured = {group: errors / max(saving, 1e-9) for (group, errors), saving in pairs}
     # Channels that no sample reached cannot be repaired, so they are the last to go.
     top = max((own.max() for own in measured.values()), default=1.0)
     return {group: measured[group] if group in measured else top * (1 + own) for group, own in ranking.scores.items()}
+
+
+def _per_step(errors: Scores, counts: Sequence[int], cost: Cost, index: int) -> Scores:
+    """Time rises in steps, so a channel's worth is the slope of the lower convex hull of error against time.
+    A step that costs more for its gain than a later one is pooled with it, since that one needs it first."""
+    order, is_own = np.argsort(-errors, kind="stable"), np.arange(len(cost.full)) == index
+    gains, ends = np.append(0, errors[order].cumsum()), [0, *counts]
+    times = {count: cost(np.where(is_own, count, cost.full)) + 1e-9 * count for count in ends}
+
+    def slope(low: int, high: int) -> float:
+        return float((gains[high] - gains[low]) / max(times[high] - times[low], 1e-12))
+
+    hull = [0]
+    for count in counts:
+        while len(hull) > 1 and slope(hull[-2], hull[-1]) <= slope(hull[-1], count):
+            hull.pop()
+        hull.append(count)
+    slopes = np.repeat(list(map(slope, hull, hull[1:])), np.diff(hull)) + 1e-30
+    worth = np.empty(len(errors))
+    worth[order] = slopes * (1 - 1e-9 * np.arange(len(errors)))  # which keeps their order
+    return worth

@@ -25,7 +25,7 @@ from prunecli.pattern import parse_nm
 from prunecli.reporting.advice import recovery_advice
 from prunecli.reporting.describe import describe
 from prunecli.reporting.pictures import baseline_figures
-from prunecli.results import Channels, GroupReport, LayerWidth, Proof, Report
+from prunecli.results import Channels, GroupReport, LayerWidth, Proof, Report, plain
 from prunecli.slimming import cfg
 from prunecli.slimming.apply import Edited
 from prunecli.slimming.constraints import output_side
@@ -166,7 +166,8 @@ def _count(graph: Graph, left: Choice, gone: Sequence[str], kind: str) -> Channe
 
 def slim_manifest(job: Job[SlimSpec], model: Model, edited: Edited, dense: Dense, report: Report) -> Manifest:
     earlier, settings = job.checkpoint.manifest or Manifest(), job.settings
-    shared = ("keep", "macs", "params", "cut", "scope", "round_to", "seed", "include", "exclude", "layers")
+    shared = "keep macs params speedup max_drop cut scope round_to seed include exclude layers".split()
+    threshold = report.threshold if report.importance == "bn" else None
     structure = edited.structure
 
     def by_tensor(entries: Mapping[str, Any]) -> dict[str, Any]:
@@ -192,7 +193,7 @@ def slim_manifest(job: Job[SlimSpec], model: Model, edited: Edited, dense: Dense
         groups=by_module({**earlier.groups, **edited.groups}),
         attributes=by_module({path: own for path, own in attributes.items() if own}),
         removed=by_module(earlier.removed) | replaced,
-        origin={**dense.figures, "threshold": report.threshold if report.importance == "bn" else None},
+        origin={**dense.figures, "threshold": threshold, "frontier": plain(report.frontier)},
     )
 
 

@@ -57,7 +57,7 @@ def measuring_work(
     """With a target, each piece is also copied there while it is at hand."""
     values = weight.values
     sizes, steps = [], None
-    if weight.axis is not None and values.dtype.layout:
+    if weight.axis is not None and (values.dtype.layout or values.dtype.name == "int8"):
         sizes = sorted({size for size in group_sizes if values.shape[weight.axis] % size == 0})
         steps = [1] * len(values.shape)
         steps[weight.output_axis] = 4
@@ -73,7 +73,7 @@ def _measure_piece(weight: EffectiveWeight, sizes: Sequence[int], target: Tensor
     bits = weight.values.read(box)
     if target is not None:
         target.write(bits, box)
-    if weight.values.dtype.layout is None:
+    if weight.values.dtype.layout is None and not sizes:
         return Measurement(int(np.count_nonzero(bits)), {})
     present = weight.magnitudes(dtypes.magnitudes(bits, weight.values.dtype), box) != 0
     nonzero = int(np.count_nonzero(present))

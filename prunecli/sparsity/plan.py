@@ -20,8 +20,13 @@ _INPUT_MULTIPLE, _OUTPUT_MULTIPLE = 16, 8
 
 
 def select_layers(
-    checkpoint: Checkpoint, selection: Selection, pattern: Pattern, patterns: Mapping[str, Pattern]
+    checkpoint: Checkpoint,
+    selection: Selection,
+    pattern: Pattern,
+    patterns: Mapping[str, Pattern],
+    only_measures: bool = False,
 ) -> list[Layer]:
+    """Symmetric int8 weights show their zeros, and so can be measured though not pruned."""
     weights: list[Weight] = []
     kinds: list[Kind] = []
     for state_dict in checkpoint.state_dicts:
@@ -42,7 +47,7 @@ def select_layers(
         if len(weight.values.shape) >= 2:
             kind = _as_specified(weight, kind, axes.get(index), index in forced)
             kind = _as_recorded(weight, kind, checkpoint, own, selection)
-        reason = kind.dense_because or _storage_obstacle(weight)
+        reason = kind.dense_because or (None if only_measures and weight.is_symmetric else _storage_obstacle(weight))
         if reason is None and (index in excluded or (selection.include and index not in included)):
             reason = "excluded" if index in excluded else "not included"
         misfit = _misfit(weight, kind, own, selection) if reason is None else None
@@ -75,7 +80,8 @@ def require_coverage(layers: Sequence[Layer], checkpoint: Checkpoint) -> None:
 def unjudged(layers: Sequence[Layer]) -> list[str]:
     """The layers that would have to hold a pattern, but whose stored numbers do not show it, as when quantized."""
     candidates = (layer for layer in layers if layer.skipped and not (layer.is_excluded or layer.kind.dense_because))
-    return [layer.weight.name for layer in candidates if _storage_obstacle(layer.weight) not in (None, "empty")]
+    weights = (layer.weight for layer in candidates if not layer.weight.is_symmetric)
+    return [weight.name for weight in weights if _storage_obstacle(weight) not in (None, "empty")]
 
 
 def _named(weight: Weight, kind: Kind) -> Named:

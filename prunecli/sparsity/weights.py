@@ -34,6 +34,11 @@ class Weight(NamedTuple):
     def values(self) -> Tensor:
         return self.state_dict.tensors[self.key]
 
+    @property
+    def is_symmetric(self) -> bool:
+        usage = (self.state_dict.usages or {}).get(self.key)
+        return bool(usage and usage.is_symmetric)
+
     def companion_name(self, role: Role) -> str:
         return self.state_dict.prefix + self.companions[role]
 

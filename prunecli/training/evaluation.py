@@ -1,17 +1,19 @@
 """Measuring a model on validation data."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
+from prunecli.budget.allowance import Scored, jackknife
 from prunecli.data.padding import IGNORED
-from prunecli.data.source import Data, checksum_of, in_order, own_randomness, seed_everything
+from prunecli.data.source import Data, checksum_of, in_order, own_randomness, seed_everything, shuffled
 from prunecli.errors import InputError
 from prunecli.models.info import ModelInfo
 from prunecli.models.inputs import map_tensors, tensors_in
@@ -64,8 +66,13 @@ class Evaluator:
     quiet: bool = False
     dense: DenseOutputs | None = None  # None if there is no other model to compare with
 
+    folds: int = 0  # of the batches, to tell how far the main score can be trusted
+
     def __call__(self, module: nn.Module, world: World | None = None) -> Metrics:
         """With a world, its processes share the batches."""
+        return dict(self.scored(module, world).metrics)
+
+    def scored(self, module: nn.Module, world: World | None = None) -> Scored:
         with (
             keeping_modes(module),
             torch.no_grad(),
@@ -75,11 +82,15 @@ class Evaluator:
             seed_everything(0)
             return self._measure(module.eval(), world, advance)
 
+    def in_folds(self, folds: int) -> "Evaluator":
+        size = min(self.batch_size or self.data.scoring_batch or self.data.batch_size, self.data.count // folds)
+        return replace(self, data=shuffled(self.data), batch_size=max(size, 1), folds=folds)
+
     def describing(self, info: ModelInfo) -> "Evaluator":
         """The same batches for another model, which may pool its outputs with other weights."""
         return replace(self, data=replace(self.data, model=info))
 
-    def _measure(self, module: nn.Module, world: World | None, advance: Callable[[int], None]) -> Metrics:
+    def _measure(self, module: nn.Module, world: World | None, advance: Callable[[int], None]) -> Scored:
         size, place = self.batch_size or self.data.scoring_batch or self.data.batch_size, placement(module)
 
         def batches(world: World | None) -> Iterator[Any]:
@@ -91,11 +102,10 @@ class Evaluator:
             return [item for part in world.gather(own) for item in part] if world else own
 
         if self.metric and list(inspect.signature(self.metric).parameters)[1:2] in ([n] for n in _WHOLE_SET_PARAMETERS):
-            return self._custom(module, (to_device(batch, *place) for batch in batches(None)))
+            return self._of_whole_set(module, lambda: (to_device(batch, *place) for batch in batches(None)))
         if self.metric:
             means = gathered([(self._custom(module, to_device(b, *place)), sample_count(b)) for b in batches(world)])
-            count = sum(count for _, count in means)
-            return {name: sum(own[name] * count for own, count in means) / count for name in means[0][0]}
+            return Scored(_weighted(means), jackknife(_weighted, means, self.folds), sum(count for _, count in means))
         task: Task | None = None
         tallies = []
         for batch in batches(world):
@@ -110,7 +120,15 @@ class Evaluator:
             self.dense.is_filled = True
         if not scores:
             raise InputError(f"{self.data.name} has nothing to score. Check its labels.")
-        return scores | (_TOKENS.scores(compared) if None not in compared else {})
+        count = sum(tally["count"] for tally in own) if isinstance(own[0], dict) and "count" in own[0] else None
+        scores |= _TOKENS.scores(compared) if None not in compared else {}
+        return Scored(scores, jackknife(task.scores, own, self.folds), count)
+
+    def _of_whole_set(self, module: nn.Module, batches: Callable[[], Iterator[Any]]) -> Scored:
+        """Such a metric keeps no tallies, so each fold is run again on its own."""
+        folds = min(self.folds, sum(1 for _ in batches())) if self.folds else 0
+        parts = (islice(batches(), fold, None, folds) for fold in range(folds))
+        return Scored(self._custom(module, batches()), [next(iter(self._custom(module, p).values())) for p in parts])
 
     def _tally(self, task: Task, batch: Any, actual: Any, wanted: Any) -> tuple[Any, Any]:
         """For the task's own scores, and for a language model's agreement with the dense one."""
@@ -137,9 +155,10 @@ class Evaluator:
     def _remembered(self, batch: Any, outputs: Callable[[], Any], classes: int = 0) -> Any:
         assert self.dense is not None
         key = checksum_of([split(batch)[0], classes])
-        if not self.dense.is_filled:
-            self.dense.add(key, outputs())
-        return self.dense.get(key)
+        if self.dense.is_filled:
+            return self.dense.get(key)
+        self.dense.add(key, known := outputs())
+        return known
 
     def _custom(self, module: nn.Module, argument: Any) -> Metrics:
         assert self.metric is not None
@@ -149,6 +168,11 @@ class Evaluator:
             if not named:
                 raise InputError("The metric returned an empty dict. Return a number, or a dict of numbers.")
             return {str(name): float(value) for name, value in named.items()}
+
+
+def _weighted(means: Sequence[tuple[Metrics, int]]) -> Metrics:
+    total = sum(count for _, count in means)
+    return {name: sum(own[name] * count for own, count in means) / total for name in means[0][0]}
 
 
 def sample_count(batch: Any) -> int:

@@ -1,16 +1,18 @@
 """`--val` on any command. torch is imported only once there is data."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from tempfile import SpooledTemporaryFile
 from typing import TYPE_CHECKING, Any
 
+from prunecli.budget.allowance import FOLDS, Scored, budget_of, require_enough
 from prunecli.checkpoint.tensor import Tensor
+from prunecli.config.resolve import Config
 from prunecli.config.schema import Section
-from prunecli.errors import PruneError, message_of, raise_if_exhausted
+from prunecli.errors import InputError, PruneError, message_of, raise_if_exhausted
 from prunecli.job import Job
-from prunecli.results import Check, Report
+from prunecli.results import Budget, Check, Report
 from prunecli.training.dense_outputs import DenseOutputs
 from prunecli.usercode import load_code
 
@@ -47,10 +49,18 @@ class Comparison:
 
     model: "Model"
     evaluator: "Evaluator"
-    before: Mapping[str, float]
+    dense: Scored
+
+    @property
+    def before(self) -> Mapping[str, float]:
+        return self.dense.metrics
 
     def after_writing(self, targets: Mapping[str, Tensor]) -> Scores:
-        """The scores with these new tensors, by their names in the checkpoint."""
+        return self.under(self.holding(targets))
+
+    @contextmanager
+    def holding(self, targets: Mapping[str, Tensor]) -> Iterator[None]:
+        """The model has these new tensors, by their names in the checkpoint."""
         from prunecli.checkpoint.live import to_torch
         from prunecli.models.resize import assigned
         from prunecli.models.streaming import holding
@@ -59,10 +69,14 @@ class Comparison:
         pooled = {
             w: to_torch(targets[name]) for name, w in (pooling.weights if pooling else {}).items() if name in targets
         }
-        with assigned(self.model.module, pooled) if pooled else nullcontext():
-            return self.under(
-                holding(self.model, {k: targets.get(saved.prefix + k, t) for k, t in saved.tensors.items()})
-            )
+        changes = {key: targets.get(saved.prefix + key, tensor) for key, tensor in saved.tensors.items()}
+        with assigned(self.model.module, pooled) if pooled else nullcontext(), holding(self.model, changes):
+            yield
+
+    def against(self, module: Any, limit: float) -> tuple[Mapping[str, float], Budget]:
+        """The scores of a changed module, and how they stand to --max-drop."""
+        scored = self.evaluator.scored(module)
+        return scored.metrics, budget_of(self.dense, scored, limit)
 
     def under(self, change: AbstractContextManager[Any]) -> Scores:
         """A failure now must not cost the finished work, nor pass for a score."""
@@ -82,8 +96,15 @@ def with_scores(report: Report, comparison: Comparison | None, scores: Scores | 
     return replace(report, checks=(scores,)) if isinstance(scores, Check) else replace(report, metrics=scores)
 
 
-def compare(job: Job[Section], model: "Model | None", dense: "Comparison | bool" = True) -> Comparison | None:
-    """`dense` is the baseline's comparison, or whether this model is the one that later ones are held against."""
+def compare(
+    job: Job[Section],
+    model: "Model | None",
+    dense: "Comparison | bool" = True,
+    limit: float | None = None,
+    module: Any = None,
+) -> Comparison | None:
+    """`dense` is the baseline's comparison, or whether this model is the one that later ones are held against.
+    `limit` is the drop that those must keep to on other data too. `module` runs in place of the model's own."""
     if model is None or job.data.val is None:
         return None
     from prunecli.models.streaming import streaming
@@ -94,5 +115,14 @@ def compare(job: Job[Section], model: "Model | None", dense: "Comparison | bool"
         evaluator = dense.evaluator.describing(model.info)
     else:
         evaluator = make_evaluator(job, model, outputs)
+    evaluator = evaluator if limit is None else evaluator.in_folds(FOLDS)
     with streaming(model, {}):
-        return Comparison(model, evaluator, evaluator(model.module))
+        scored = evaluator.scored(model.module if module is None else module)
+    if limit is not None:
+        require_enough(scored, limit, evaluator.data.name)
+    return Comparison(model, evaluator, scored)
+
+
+def require_val(config: Config[Section], limit: float | None) -> None:
+    if limit is not None and config.data.val is None:
+        raise InputError("--max-drop counts on validation data. Add --val DATA, which needs no labels.")

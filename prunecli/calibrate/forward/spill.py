@@ -74,8 +74,8 @@ class Spill:
 
 
 @contextmanager
-def spilling(folder: Path | None) -> Iterator[Spill]:
-    spill, done, trim_heap = Spill(folder), threading.Event(), heap_trimmer(_HEAP_SLACK)
+def trimming(spill: Spill) -> Iterator[None]:
+    done, trim_heap = threading.Event(), heap_trimmer(_HEAP_SLACK)
 
     def keep_trimming() -> None:
         while not done.wait(_TRIM_SECONDS):
@@ -84,10 +84,18 @@ def spilling(folder: Path | None) -> Iterator[Spill]:
 
     (thread := threading.Thread(target=keep_trimming, daemon=True)).start()
     try:
-        yield spill
+        yield
     finally:
         done.set()
         thread.join()
+
+
+@contextmanager
+def spilling(folder: Path | None) -> Iterator[Spill]:
+    spill = Spill(folder)
+    try:
+        yield spill
+    finally:
         for file, _ in spill.files:  # a map lasts as long as its tensors
             file.handle.close()  # type: ignore[union-attr]
 

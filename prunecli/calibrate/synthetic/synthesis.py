@@ -22,7 +22,7 @@ from prunecli.calibrate.samples import HELD_OUT_EVERY, Samples, usual_count
 from prunecli.calibrate.synthetic.drawing import drawn
 from prunecli.calibrate.synthetic.inversion import Inversion, Tensors
 from prunecli.calibrate.synthetic.writing import written
-from prunecli.config.schema import PruningSpec
+from prunecli.config.schema import Section
 from prunecli.config.values import SYNTHETIC
 from prunecli.data.preprocessing import preprocessing_for
 from prunecli.data.request import Request
@@ -46,7 +46,7 @@ def is_synthetic(reference: Any) -> bool:
     return isinstance(reference, str) and reference == SYNTHETIC and not os.path.lexists(reference)
 
 
-def synthesise(job: Job[PruningSpec], model: Model, effort: Effort, spill: Spill) -> tuple[Data, float]:
+def synthesise(job: Job[Section], model: Model, effort: Effort, spill: Spill) -> tuple[Data, float]:
     """Also gives the seconds that a dry run left unspent."""
     if model.info.task == "language" and model.info.library == "transformers":
         return _text(job, model, effort, spill)
@@ -63,13 +63,13 @@ def synthesise(job: Job[PruningSpec], model: Model, effort: Effort, spill: Spill
     return _signals(job, model, effort, spill, example)
 
 
-def _runner(job: Job[PruningSpec], model: Model, spill: Spill, batch: Inputs) -> tuple[Runner, int]:
+def _runner(job: Job[Section], model: Model, spill: Spill, batch: Inputs) -> tuple[Runner, int]:
     """The fastest that suits the model, and its MACs for this batch."""
     profile = profile_model(model, Samples(_NAME, [batch], [batch], 1, 1, spill), job.model)
     return profile.runner, profile.macs
 
 
-def _text(job: Job[PruningSpec], model: Model, effort: Effort, spill: Spill) -> tuple[Data, float]:
+def _text(job: Job[Section], model: Model, effort: Effort, spill: Spill) -> tuple[Data, float]:
     length = text_length(Request(Path(), "calibration", model, job.data, job.resources))
     count, source = job.data.samples or usual_count(length) * effort.sample_multiple, job.data.tokenizer or model.folder
     tokenizer = huggingface.load_tokenizer(source) if huggingface.has_tokenizer(source) else None
@@ -84,7 +84,7 @@ def _text(job: Job[PruningSpec], model: Model, effort: Effort, spill: Spill) -> 
     return Data(_NAME, count, lambda at, seed: (tokens[at.copy()], None), is_windows=True, model=model.info), unspent
 
 
-def _signals(job: Job[PruningSpec], model: Model, effort: Effort, spill: Spill, example: Inputs) -> tuple[Data, float]:
+def _signals(job: Job[Section], model: Model, effort: Effort, spill: Spill, example: Inputs) -> tuple[Data, float]:
     shapes, seed = [own.shape[1:] for own in tensors_in(example.values)], job.settings.seed or 0
     elements = sum(shape.numel() for shape in shapes)
 
@@ -153,7 +153,7 @@ def _signals(job: Job[PruningSpec], model: Model, effort: Effort, spill: Spill, 
 
 
 def _conversion(
-    job: Job[PruningSpec], model: Model, inversion: Inversion, samples: Tensors
+    job: Job[Section], model: Model, inversion: Inversion, samples: Tensors
 ) -> Callable[[Tensors], Tensors]:
     """From the drawing's units to the model's: by its preprocessing if that is known, else by its first BatchNorm."""
     shape = samples[0].shape

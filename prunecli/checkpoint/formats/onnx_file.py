@@ -13,7 +13,7 @@ from zlib_ng import zlib_ng
 
 from prunecli.checkpoint import dtypes
 from prunecli.checkpoint.formats.fixed_matrices import is_fixed
-from prunecli.checkpoint.formats.onnx_graph import stored_tensors, usages
+from prunecli.checkpoint.formats.onnx_graph import stored_tensors, usages, zero_points
 from prunecli.checkpoint.storage import File, Handle, Storage, in_memory, new_file
 from prunecli.checkpoint.table import Layout, StateDict, WeightsFile, data_path
 from prunecli.checkpoint.tensor import Tensor, contiguous
@@ -58,8 +58,11 @@ def read(path: Path, file: File, resources: ExitStack) -> WeightsFile:
             tensors[name] = contiguous(storage, dtype, tuple(proto.dims))
     known = usages(model, {name: tensor.shape for name, tensor in tensors.items()})
     for name, usage in known.items():
-        if not usage.dense_because and not name.endswith("weight") and is_fixed(tensors[name]):
+        if not usage.dense_because and not name.endswith(("weight", "_quantized")) and is_fixed(tensors[name]):
             known[name] = usage._replace(dense_because="a fixed transform or filter bank")
+    for name, zero in zero_points(model):
+        if name in known and (not zero or (zero in tensors and not tensors[zero].read().any())):
+            known[name] = known[name]._replace(is_symmetric=tensors[name].dtype.name == "int8")
     aliases = {name: usage.layer for name, usage in known.items() if usage.layer}
     manifest = next((entry.value for entry in model.metadata_props if entry.key == MANIFEST_KEY), None)
 

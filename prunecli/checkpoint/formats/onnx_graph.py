@@ -7,7 +7,8 @@ from typing import Any
 from prunecli.checkpoint.table import Usage
 from prunecli.checkpoint.tensor import Shape
 
-_PRODUCTS = ("MatMul", "Gemm")
+_PRODUCTS = ("MatMul", "Gemm", "MatMulInteger")
+_ZERO_POINTS = {"DequantizeLinear": (0, 2), "MatMulInteger": (1, 3)}  # the positions of a weight and of its zero point
 _PASSING = ("Transpose", "Identity", "Cast", "CastLike", "QuantizeLinear", "DequantizeLinear")
 _MAX_HOPS = 16
 # torch's exporters keep the state dict's names, and number what they compute from those tensors.
@@ -60,6 +61,13 @@ def usages(model: Any, shapes: Mapping[str, Shape]) -> dict[str, Usage]:
             usage = usage._replace(dense_because=usage.dense_because or "a buffer, or a parameter of no known layer")
         result[name] = usage
     return result
+
+
+def zero_points(model: Any) -> Iterator[tuple[str, str]]:
+    """The names of each quantized weight and of its zero point, which is empty where that is 0 by default."""
+    for node in (node for node in nodes_of(model.graph) if node.op_type in _ZERO_POINTS):
+        names = [*node.input, "", "", "", ""]
+        yield names[_ZERO_POINTS[node.op_type][0]], names[_ZERO_POINTS[node.op_type][1]]
 
 
 def _function_id(node: Any) -> tuple[str, str, str]:

@@ -213,13 +213,13 @@ def from_checkpoint(
     return module
 
 
-def without_weights(config: Mapping[str, Any], dtype: torch.dtype) -> nn.Module | None:
-    """A causal language model whose parameters take no memory, or None for any other model."""
+def without_weights(config: Mapping[str, Any], dtype: torch.dtype, is_causal: bool = True) -> nn.Module | None:
+    """A model whose parameters take no memory. None if it cannot be built so, or is not as causal as is asked."""
     transformers = require_package("transformers", "text")
     named = _named_class(transformers, config)
-    if named is None or not _is_causal_class(named) or config.get("quantization_config") or hub.names_hub_code(config):
+    if named is None or (is_causal and not _is_causal_class(named)) or config.get("quantization_config"):
         return None
-    if has_own_class(config):
+    if hub.names_hub_code(config) or has_own_class(config):
         return None
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

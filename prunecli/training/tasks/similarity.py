@@ -20,7 +20,8 @@ _SHARPNESS = 20
 def embedding(output: Any, inputs: Any, info: ModelInfo, key: str | None = None) -> torch.Tensor:
     """[samples, features]: by the model's own pooling, else its projection, else the mean of its tokens."""
     outputs = named_outputs(output)
-    keys = [key, *(own for own in outputs if own.endswith("_embeds")), *["pooler_output"] * (not info.takes_tokens)]
+    named = (own for own in outputs if own.endswith(("_embeds", "sentence_embedding")))
+    keys = [key, *named, *["pooler_output"] * (not info.takes_tokens)]
     states = next((outputs[own] for own in keys if own in outputs), next(iter(outputs.values()))).float()
     if states.ndim != 3:
         return states.flatten(1)

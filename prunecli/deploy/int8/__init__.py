@@ -1,0 +1,1 @@
+"""`export --int8`, through ONNX Runtime's quantizer."""

@@ -1,0 +1,1 @@
+"""Goals: a measured speed, or a budget of accuracy."""
