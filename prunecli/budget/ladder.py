@@ -52,10 +52,10 @@ def climb(
             alike = [trial for trial in trials if trial.is_quick == is_quick]
             high = min((trial.rung for trial in alike if not trial.passed), default=top + 1)
             lowest = max(low + any(trial.rung == low for trial in alike), 1)
-            aim = _AIM / 2 ** max(index + 1 - len(plan), 0)
-            rung = min(max(_predicted(trials, error_at, top, aim), lowest), high - 1)
-            if rung < lowest:
+            if lowest >= high:
                 continue
+            aim = _AIM / 2 ** max(index + 1 - len(plan), 0)
+            rung = lowest if lowest == high - 1 else min(max(_predicted(trials, error_at, top, aim), lowest), high - 1)
         budget, result = attempt(rung, is_quick)
         trials.append(Trial(rung, is_quick, budget))
         best = result if trials[-1].passed else best

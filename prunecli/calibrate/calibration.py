@@ -13,7 +13,7 @@ from prunecli.calibrate.agreement import Prediction, compare_outputs, prediction
 from prunecli.calibrate.effort import EFFORTS, Effort
 from prunecli.calibrate.forward.lockstep import Lockstep, require_isolated_passes
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
-from prunecli.calibrate.forward.profile import Profile, affordable, profile_model
+from prunecli.calibrate.forward.profile import Profile, affordable, profile_model, with_head
 from prunecli.calibrate.forward.spill import Spill, spilling, trimming
 from prunecli.calibrate.gradient.distillation import distil
 from prunecli.calibrate.plan import Plan
@@ -97,9 +97,9 @@ def make_context(job: Job[PruningSpec], model: Model) -> Context:
             profile = profile_model(model, samples, job.model)
         if model.info.library != "transformers":  # those keep nothing, and may be too large to hold
             require_isolated_passes(model, profile, samples)
-        return Context(
-            samples, profile, effort, prediction_of(model, data), tuple(data.notes), job.quiet, is_made, unspent
-        )
+        prediction = prediction_of(model, data)
+        profile = with_head(profile, samples) if prediction == "class" and not model.info.is_multi_label else profile
+        return Context(samples, profile, effort, prediction, tuple(data.notes), job.quiet, is_made, unspent)
 
 
 def hurried(context: Context) -> Context:

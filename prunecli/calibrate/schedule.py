@@ -80,7 +80,7 @@ def make_schedule(model: Model, plan: Plan, samples: Samples, profile: Profile, 
         block: max(turns * batches, _FEWEST_STEPS)
         for block in blocks
         if effort.passes and can_judge and weights[block] and profile.visits[block, 0.0] == 1
-        if block not in profile.late_vit_blocks
+        if block not in profile.late_vit_blocks and within(block, plan.goals) != [profile.head]
     }
     step_work = {block: 3 * forward[block] + 2 * _PER_WEIGHT * weights[block] for block in blocks}
     distilling_steps = ceil(distilling_passes * batches) * can_judge

@@ -5,7 +5,7 @@ that came before, and the target is always the dense one's output, so each step 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from prunecli.calibrate.forward.lockstep import Lockstep, advance, close
 from prunecli.calibrate.forward.spill import kept
 from prunecli.calibrate.gradient.blocks import Block, Example, finetune_block
 from prunecli.calibrate.layerwise.fit import Errors, LayerInputs, collect, fit_layer, target_for
+from prunecli.calibrate.layerwise.head import on_dense_features, restore_confidence
 from prunecli.calibrate.layerwise.norms import correct_norm
 from prunecli.calibrate.resume import ResumeLog
 from prunecli.calibrate.schedule import Schedule
@@ -116,6 +117,10 @@ class SequentialPass:
         use, tensors = fit[0].pruned, [batch.pruned.x for batch in fit]
         if (target := target_for(use, self.pair, self.profile)) is None:
             return
+        as_they_come, is_head = [*fit, *held], use.name == self.profile.head and target.importance != "wanda"
+        if is_head and self.profile.lacks_classes:
+            fit, held = ([on_dense_features(batch, target.kept) for batch in own] for own in (fit, held))
+            target, self._shared = replace(target, lacks_classes=True), None
         if all(batch.skips for batch in (*fit, *held)):
             target = target.with_skip()
         else:
@@ -129,6 +134,8 @@ class SequentialPass:
             )
         if errors := fit_layer(use, target, self._shared.inputs, self.effort.rounds):
             self._errors.setdefault(use.name, []).append(errors)
+        if is_head and held:
+            restore_confidence(as_they_come, target)
         if self._shared.inputs.hessian.moments.is_projected or use.convolution:
             self._shared = None
         for name, tensor in ((use.name, use.weight), (target.bias, use.bias)):

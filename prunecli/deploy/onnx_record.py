@@ -86,6 +86,7 @@ def _described(checkpoint: Checkpoint, module: OnnxModule, settings: ModelSpec, 
     with blame(f"Reading what {checkpoint.source} records of its model"):
         if record.get("files"):
             folder = Path(resources.enter_context(TemporaryDirectory()))
+            (folder / "config.json").write_text(json.dumps(config))
             for name in record["files"].keys() & set(_SIDE_FILES):
                 (folder / name).parent.mkdir(exist_ok=True)
                 (folder / name).write_text(record["files"][name], "utf-8")

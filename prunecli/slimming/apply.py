@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ from prunecli.slimming.moves import moved_tensors
 
 @dataclass(frozen=True)
 class Edited:
-    checkpoint: Checkpoint
+    revise: Callable[[], Checkpoint]
     shapes: Mapping[str, Shape]  # of the tensors that shrank, by their names in the checkpoint
     moves: Mapping[str, str | None]  # by the same names, where those of later blocks went; None for a removed one
     groups: Mapping[str, int]  # of the convolutions whose groups changed
@@ -40,6 +41,11 @@ class Edited:
     cfg: tuple[int | str, ...]  # the checkpoint's own, if it has one
     trial: Callable[[], AbstractContextManager[None]]  # in which the module is the slimmed model
     change_module: Callable[[Manifest], None]  # until this is called, the module is as it was
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """This uses up the original, so of several edits only one may be asked for it."""
+        return self.revise()
 
 
 def apply_edits(
@@ -95,18 +101,13 @@ def apply_edits(
     saved = model.config if checkpoint.path else saved_config(module)
     config = with_changes(module.config, saved, structure.config) if structure.config else {}
     groups = {path: changed["groups"] for path, changed in attributes.items() if "groups" in changed}
-    result = revised(checkpoint, revision, config)
     texts = {edit.path: edit.text for edit in edits if isinstance(edit, SetFile)}
-    return Edited(
-        replace(result, side_texts={**result.side_texts, **texts}),
-        shapes,
-        moved.names,
-        groups,
-        structure,
-        cfg,
-        trial,
-        change_module,
-    )
+
+    def revise() -> Checkpoint:
+        result = revised(checkpoint, revision, config)
+        return replace(result, side_texts={**result.side_texts, **texts})
+
+    return Edited(revise, shapes, moved.names, groups, structure, cfg, trial, change_module)
 
 
 def _structure(edits: Sequence[Edit]) -> Structure:

@@ -55,6 +55,9 @@ class Profile:
     outputs: list[torch.Tensor] = field(default_factory=list)
     has_class_token: bool = False
     takes_images: bool = False
+    ends_in_linear: bool = False  # the model's first output is what its last Linear layer made
+    head: str | None = None  # the weight whose outputs are the model's scores for its classes
+    lacks_classes: bool = False  # the samples are too few to show most of those
 
     @property
     def macs(self) -> int:
@@ -72,6 +75,15 @@ class Profile:
         and whatever lowers the error on the samples' tokens there lets those units fade."""
         blocks = self.deep_blocks if self.has_class_token and self.takes_images else []
         return blocks[len(blocks) - len(blocks) // _LAST_PART :]
+
+
+def with_head(profile: Profile, samples: Samples) -> Profile:
+    """For a model that is known to give one class to each sample."""
+    scores = profile.outputs[0]
+    for (name, _), layer in list(profile.layers.items())[-1:] if profile.ends_in_linear else ():
+        if scores.shape == (layer.rows, layer.outputs) and layer.outputs > 1 and profile.visits[name, 0.0] == 1:
+            return replace(profile, head=name, lacks_classes=2 * layer.outputs > samples.count)
+    return profile
 
 
 def affordable(samples: Samples, profile: Profile) -> int:
@@ -161,11 +173,14 @@ def _profile(model: Model, runner: Runner, batch: Inputs) -> Profile:
             if block is not None:
                 profile.elements[block] = max(profile.elements[block], event.x.numel(), layer.macs // layer.columns)
 
-    with announcing(pair.dense, model.info), _SkipFinder(pair.dense, listen, profile.skips):
+    with announcing(pair.dense, model.info), (finder := _SkipFinder(pair.dense, listen, profile.skips)):
         batch = runner.prepared(batch, copy=True)
         output = replace(runner, changes_input=False)(pair.dense, batch)
     profile.runner = replace(runner, changes_input=any(tensor._version for tensor in tensors_in(batch.values)))
     pair.release(pair.dense_tensors)  # now, not when the collector finds them
     profile.takes_images = any(tensor.ndim > 3 for tensor in floats_in(batch.values))
     profile.outputs = floats_in(output)
+    if finder.last and profile.outputs:
+        use, made = finder.last
+        profile.ends_in_linear = use.convolution is None and made.data_ptr() == profile.outputs[0].data_ptr()
     return profile

@@ -17,7 +17,6 @@ from prunecli.calibrate.layerwise.hessian import Hessian, product
 from prunecli.calibrate.layerwise.projections import Projection
 
 _RHOS = (0.25, 0.7, 2.0)
-_OWN_ROW = 4.0  # |v|², chosen by trial: an input along the row's dense weights, two standard deviations long
 _LOOSE_DAMPING = 0.02
 _FINISHING_STEPS = 6
 
@@ -44,7 +43,7 @@ def admm(
 ) -> torch.Tensor:
     origin = start * hessian.scale
     cross = torch.zeros_like(origin) if cross is None else cross / hessian.scale
-    own = F.normalize(start, dim=2).mul_(_OWN_ROW**0.5) if hessian.has_strong_prior else None
+    own = F.normalize(start, dim=2).mul_(hessian.prior.own_row**0.5) if hessian.prior.own_row else None
     sparse, dual, previous = origin.clone(), torch.zeros_like(origin), _RHOS[0]
     for rho, inverse in zip(_RHOS, inverses, strict=True):
         dual *= previous / rho  # it is the true dual variable divided by ρ

@@ -13,7 +13,7 @@ from prunecli.calibrate.forward.im2col import arranged
 from prunecli.calibrate.forward.pair import ModelPair
 from prunecli.calibrate.forward.profile import Profile
 from prunecli.calibrate.layerwise.admm import admm, ridge, shifted_inverses, undamped
-from prunecli.calibrate.layerwise.hessian import Hessian, measure_inputs
+from prunecli.calibrate.layerwise.hessian import CLASS_PRIOR, STRONG_PRIOR, WEAK_PRIOR, Hessian, measure_inputs
 from prunecli.calibrate.layerwise.projections import projection
 from prunecli.calibrate.layerwise.validation import Validator
 from prunecli.models.info import within
@@ -41,6 +41,7 @@ class LayerTarget:
     is_normalised: bool  # a BatchNorm follows, whose statistics will be corrected
     is_late_vit_block: bool
     has_skip: bool = False
+    lacks_classes: bool = False  # it is a classifier's head, and the samples are too few to show most of those
 
     def with_skip(self) -> "LayerTarget":
         """W₀ gains an identity, for the residual stream's error."""
@@ -113,11 +114,10 @@ def collect(
 ) -> LayerInputs:
     use = fit[0].pruned
     moments, held_rows = measure_inputs(fit, held, target.dense, target.kept, target.is_centred, rows, arithmetic, seed)
-    has_strong_prior = bool(target.is_late_vit_block or use.convolution or use.x.min() >= 0)
+    is_strong = target.is_late_vit_block or use.convolution or use.x.min() >= 0
+    prior = CLASS_PRIOR if target.lacks_classes else STRONG_PRIOR if is_strong else WEAK_PRIOR
     prior_weights = target.start if target.pattern else None
-    return LayerInputs(
-        Hessian(moments, arithmetic, prior_weights, has_strong_prior, target.is_late_vit_block), held_rows
-    )
+    return LayerInputs(Hessian(moments, arithmetic, prior_weights, prior, target.is_late_vit_block), held_rows)
 
 
 def fit_layer(use: Use, target: LayerTarget, inputs: LayerInputs, rounds: int) -> Errors | None:

@@ -7,13 +7,14 @@ its dense weights. W = W₀ + Δ gives the dense outputs best where Δ minimises
 
 λD is diagonal damping. The last two terms are a prior, for masked layers only. A unit fires hardest on an input that
 looks like its weights, and a few hundred samples show that for few units, so the others would fade. P is W₀ with unit
-rows; layers that read one input, as q, k and v do, share the first one's H. Under the strong prior, `admm.py` adds v,
+rows; layers that read one input, as q, k and v do, share the first one's H. Under a strong prior, `admm.py` adds v,
 the row's own direction. Every matrix has a leading axis for a convolution's groups.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,16 @@ _PANEL = 512
 FEWEST_ROWS, _HELD_ROWS = 16_384, 1024
 _DAMPING, _SCARCITY = 0.15, 0.2  # λ = damping + scarcity · columns / rows
 _LATE_VIT_DAMPING, _LATE_VIT_RIDGE = 0.6, 3.0  # under a mask, where the prior helps too, and without one
-_PRIOR, _STRONG_PRIOR = 0.07, 0.2  # μ: the variance of inputs like the weights, as a share of the samples'
+
+
+class Prior(NamedTuple):
+    share: float  # μ: the variance of inputs like the weights, as a share of the samples'
+    own_row: float = 0.0  # |v|², in variances
+
+
+WEAK_PRIOR = Prior(0.07)
+STRONG_PRIOR = Prior(0.2, 4)  # for convolutions, layers that read rectified features, and late ViT blocks
+CLASS_PRIOR = Prior(1, 100)  # for a head whose rows are classes that the samples mostly lack
 
 
 @dataclass(frozen=True)
@@ -62,7 +72,7 @@ class Hessian:
     moments: Moments
     arithmetic: torch.dtype
     prior_weights: torch.Tensor | None = None  # W₀, if the prior is wanted
-    has_strong_prior: bool = False  # for convolutions, layers that read rectified features, and late ViT blocks
+    prior: Prior = WEAK_PRIOR
     is_late_vit_block: bool = False  # see `Profile.late_vit_blocks`
 
     @cached_property
@@ -90,8 +100,7 @@ class Hessian:
         if self.prior_weights is None:
             return self.damped(1.0)
         units = F.normalize(self.prior_weights * self.scale, dim=2).to(self.arithmetic)
-        share = _STRONG_PRIOR if self.has_strong_prior else _PRIOR
-        return self.damped(1.0).add_(units.mT @ units, alpha=share * units.shape[2] / units.shape[1])
+        return self.damped(1.0).add_(units.mT @ units, alpha=self.prior.share * units.shape[2] / units.shape[1])
 
     def factor(self, shift: float) -> torch.Tensor:
         """The Cholesky factor of H + shift · I. Rounding can leave H indefinite, which a larger shift mends."""

@@ -70,7 +70,7 @@ def quantize(
         if recipe.is_static:
             library.quantize_static(source, target, _Reader(feeds()), **options, **_static_options(library, recipe))
         else:
-            library.quantize_dynamic(source, target, list(recipe.operators), **options)
+            library.quantize_dynamic(source, target, [*recipe.operators, "Gather"], **options)
     return onnx.load(target, load_external_data=False)
 
 

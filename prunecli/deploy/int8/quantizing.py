@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +13,10 @@ import torch
 from prunecli.budget.ladder import climb
 from prunecli.calibrate.calibration import calibration_data, computing, open_spill
 from prunecli.calibrate.effort import EFFORTS
-from prunecli.calibrate.samples import draw
+from prunecli.calibrate.samples import draw, inputs_of
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.config.schema import ExportSpec
+from prunecli.data.source import in_order, own_randomness, shuffled
 from prunecli.deploy.failures import exporting
 from prunecli.deploy.int8.quantizer import CONVOLUTIONS, Layer, Recipe, layers_of, quantize
 from prunecli.deploy.int8.sensitivity import squared_errors
@@ -32,7 +34,8 @@ from prunecli.training.validation import Comparison
 from prunecli.workers import cores
 
 _SAMPLES = 96  # every third batch is held out
-_MOST_ERROR = 0.25  # without --max-drop: of the outputs, relative to the float model's
+# Without --max-drop, how far the outputs may be from the float model's. Noise gives small outputs, and so large errors.
+_MOST_ERROR, _MOST_ON_NOISE = 0.25, 0.75
 _TRIALS = 5
 
 
@@ -69,8 +72,11 @@ class Quantizing:
         """All layers are tried first. If that loses too much, the most sensitive for their work stay float."""
         recipe, layers = self._recipe(layers_of(source, self.program.usual_shapes))
         exact, limit = OnnxModule(source, self.manifest.model), self.job.settings.max_drop
-        examples = [Inputs(case.inputs) for case in self.program.cases]
-        held = self.samples[::3] or examples
+        real = self.samples[::3] or self._from_val()
+        held, most = (
+            real or [Inputs(case.inputs) for case in self.program.cases],
+            _MOST_ERROR if real else _MOST_ON_NOISE,
+        )
         fit = [own for index, own in enumerate(self.samples) if index % 3] or self.samples
         wanted = [_flat(exact, own) for own in held]
 
@@ -95,7 +101,7 @@ class Quantizing:
             quantized, module = write(rung), OnnxModule(target, self.manifest.model).standing_for(self.model.module)
             error = _error([_flat(module, own) for own in held], wanted)
             if limit is None or self.comparison is None:
-                return Budget(_MOST_ERROR, error, 0), Outcome(quantized, error, None, None)
+                return Budget(most, error, 0), Outcome(quantized, error, None, None)
             metrics, budget = self.comparison.against(module, limit)
             return budget, Outcome(quantized, error, metrics, replace(budget, left_alone=quantized.float_layers))
 
@@ -110,6 +116,12 @@ class Quantizing:
         stopwatch = Stopwatch("onnxruntime", cores(), shapes=self.program.usual_shapes)
         latency = stopwatch.latency([stopwatch.ready(path, self.job.resources) for path in (target, source)], 0.5)
         return outcome._replace(latency=latency, notes=tuple(self._notes(outcome, recipe, latency)))
+
+    def _from_val(self) -> list[Inputs]:
+        if self.comparison is None or self.comparison.evaluator.metric:  # only that knows how to read its batches
+            return []
+        with own_randomness():
+            return list(map(inputs_of, islice(in_order(shuffled(self.comparison.evaluator.data), 16), 2)))
 
     def _recipe(self, layers: Sequence[Layer]) -> tuple[Recipe, list[Layer]]:
         """A convolutional model's ranges are steady. A transformer's change from one input to the next."""
@@ -127,7 +139,7 @@ class Quantizing:
 
     def _notes(self, outcome: Outcome, recipe: Recipe, latency: Latency) -> Iterator[str]:
         if outcome.quantized.float_layers and outcome.budget is None:
-            yield f"Some layers stay float, or the outputs would be over {_MOST_ERROR:.0%} off. See --max-drop."
+            yield "Some layers stay float, or the outputs would be far off. --max-drop sets a budget of your own."
         if recipe.is_sparse and not recipe.is_static:
             yield "TensorRT takes only static ranges. Add --calibration for those."
         if (latency.speedup or 1) < 1 and not recipe.is_sparse:
