@@ -142,12 +142,32 @@ TASKS = {"minilm": similarity, "distilbert": sentiment, "t5": generation, "whisp
 TASKS |= {"smollm2": language, "distilgpt2": language}
 
 
+def in_onnx_runtime(path):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options)
+    names = [given.name for given in session.get_inputs()]
+
+    def run(*args, **kwargs):
+        given = dict(zip(names, args, strict=False)) | kwargs
+        outputs = [
+            torch.from_numpy(own) for own in session.run(None, {n: given[n].contiguous().numpy() for n in names})
+        ]
+        return outputs if outputs[1:] else outputs[0]
+
+    return run
+
+
 def main(name, source, work, data):
     dense = slimmed = divergence.load(MODELS[name], MODELS[name])
     if source.startswith("torch-pruning"):
         from torch_pruning_recipe import pruned_to
 
         slimmed = pruned_to(copy.deepcopy(dense), float(source.split()[1]))
+    elif source.endswith(".onnx"):
+        slimmed = in_onnx_runtime(source)
     elif source != "dense":
         try:
             slimmed = divergence.load(MODELS[name], source)

@@ -72,6 +72,29 @@ def dense():
     return model
 
 
+def test_a_forward_that_autograd_refuses_still_gets_its_closed_forms():
+    def gated(m, x):
+        left, right = m.a(x).chunk(2, 1)
+        return m.b(left.relu_() * right)
+
+    dense, x = Wired(gated, a=nn.Linear(16, 64), b=nn.Linear(32, 8)), samples(100, 16, seed=1)
+    plain, repaired, _ = both_ways(dense, samples(96, 16), effort="default")
+    assert error(repaired, dense, x) < error(plain, dense, x) / 2
+
+
+def test_a_classifier_keeps_its_confidence():
+    """Least squares alone leaves the scores too flat."""
+    dense = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 200))
+    dense.num_classes, dense[4].weight.data = 200, dense[4].weight.data * 60
+    x = torch.randn(2000, 32)
+    repaired = both_ways(dense, torch.randn(256, 32))[1]
+
+    def divergence(gain):
+        return F.kl_div((gain * repaired(x)).log_softmax(1), dense(x).softmax(1), reduction="batchmean").item()
+
+    assert divergence(1) < min(divergence(0.85), divergence(1.15))
+
+
 def loaded(path):
     return prunecli.load(path, model=Residual())
 

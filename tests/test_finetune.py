@@ -148,6 +148,16 @@ def test_the_automatic_penalty_never_wrecks_its_input(cli):
     assert not Path("wild.pt").exists()
 
 
+def test_the_penalty_is_guarded_with_a_loader_and_a_loss_of_ones_own():
+    def loss(model, batch):
+        return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+    model, x = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Linear(16, 1)).eval(), torch.randn(64, 4)
+    loader = torch.utils.data.DataLoader(list(zip(x, model(x).detach(), strict=True)), 16)
+    with pytest.raises(prunecli.PruneError, match="nothing was written"):
+        prunecli.finetune(model, train=loader, loss=loss, steps=2, lr=1, bn_l1="auto")
+
+
 def test_accumulation_equals_a_larger_batch(cli):
     network("plain")
     cli.json("finetune", "model.pt", *PLAIN, *DATA, "--steps", 9, "-b", 48, "-o", "a.pt")

@@ -18,7 +18,7 @@ from prunecli.calibrate.forward.events import Entry, Exit, Use, input_axis
 from prunecli.calibrate.forward.im2col import arranged
 from prunecli.calibrate.forward.lockstep import Lockstep, advance
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
-from prunecli.calibrate.layerwise.hessian import Hessian, measure_inputs
+from prunecli.calibrate.layerwise.hessian import LATE_VIT_RIDGE, USUAL, Hessian, measure_inputs
 from prunecli.calibrate.layerwise.obs import Reader, cheaper_half, reader_of, removal_costs
 from prunecli.calibrate.samples import Samples, size_of
 from prunecli.calibrate.sensitivity import PHRASE, first_order_error, sensitivities
@@ -150,7 +150,8 @@ def dense_layers(
                 moments, held_rows = measure_inputs(
                     fit or held, held, weights, None, is_centred, rows, arithmetic, seed
                 )
-                hessian = Hessian(moments, arithmetic, is_late_vit_block=is_inside(use.name, profile.late_vit_blocks))
+                prior = LATE_VIT_RIDGE if is_inside(use.name, profile.late_vit_blocks) else USUAL
+                hessian = Hessian(moments, arithmetic, prior=prior)
                 yield DenseLayer(use, weights, hessian, held, held_rows)
                 del fit, held
             if left <= seen and not names & stacks:  # other batches may reach experts that the profiled one did not

@@ -117,7 +117,7 @@ class SequentialPass:
         use, tensors = fit[0].pruned, [batch.pruned.x for batch in fit]
         if (target := target_for(use, self.pair, self.profile)) is None:
             return
-        as_they_come, is_head = [*fit, *held], use.name == self.profile.head and target.importance != "wanda"
+        as_they_come, is_head = (fit, held), use.name == self.profile.head and target.importance != "wanda"
         if is_head and self.profile.lacks_classes:
             fit, held = ([on_dense_features(batch, target.kept) for batch in own] for own in (fit, held))
             target, self._shared = replace(target, lacks_classes=True), None
@@ -135,7 +135,7 @@ class SequentialPass:
         if errors := fit_layer(use, target, self._shared.inputs, self.effort.rounds):
             self._errors.setdefault(use.name, []).append(errors)
         if is_head and held:
-            restore_confidence(as_they_come, target)
+            restore_confidence(*as_they_come, target)
         if self._shared.inputs.hessian.moments.is_projected or use.convolution:
             self._shared = None
         for name, tensor in ((use.name, use.weight), (target.bias, use.bias)):

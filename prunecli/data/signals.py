@@ -25,12 +25,13 @@ def read_signals(request: Request) -> Data:
     order = _fitted_order(request)
     for chunk in (chunk for chunk in read_chunks(path) if chunk.places):
         label = find_roles(path, chunk.columns, ["label"], given).get("label")
-        rest = [name for name in chunk.columns if name != label and not is_row_number(name)]
+        rest = [name for name in chunk.columns if name != label]
         inputs = [name for name in rest if fnmatchcase(name.casefold(), given.get("x", "*").casefold())]
+        inputs = [name for name in inputs if not is_row_number(name)]
         if not inputs:
             raise InputError(f"{path} has no inputs among {some_of(list(chunk.columns))}. Check --columns x=GLOB.")
         inputs = sorted(inputs, key=order.__getitem__) if order.keys() >= set(inputs) else inputs
-        unused |= dict.fromkeys(set(rest).difference(inputs))
+        unused |= dict.fromkeys(name for name in set(rest).difference(inputs) if name.strip())
         blocks.append(np.concatenate([_numbers(request, chunk, name) for name in inputs], 1))
         if label and request.wants_labels:
             cells += [

@@ -24,7 +24,6 @@ from prunecli.models.binding import Binding
 from prunecli.models.info import ModelInfo, TaskName
 from prunecli.models.loader import recorded_classes
 from prunecli.models.model import Model
-from prunecli.models.pooling import read_pooling
 from prunecli.models.reference import is_registered
 from prunecli.training.validation import Comparison, compare
 from prunecli.usercode import blame
@@ -96,8 +95,7 @@ def _described(checkpoint: Checkpoint, module: OnnxModule, settings: ModelSpec, 
     reference = record.get("ref") if is_registered(record.get("ref")) else None
     skeleton = huggingface.without_weights(config, torch.float32, is_causal=False) if "model_type" in config else None
     if skeleton:
-        info = describe_model(skeleton, None, config, ())
-        info = replace(info, pooling=read_pooling(folder)) if folder and not _has_more_modules(folder) else info
+        info = describe_model(skeleton, None, config, (), folder)
     else:
         task = record.get("task") if record.get("task") in get_args(TaskName) else None
         library: Any = "torchvision" if str(reference).startswith("torchvision:") else "torch"
@@ -110,8 +108,3 @@ def _described(checkpoint: Checkpoint, module: OnnxModule, settings: ModelSpec, 
     return Model(
         like, info, [binding], shapes, None, {}, reference, is_given, folder, classes=recorded_classes(checkpoint)
     )
-
-
-def _has_more_modules(folder: Path) -> bool:
-    """Such as a Dense layer, whose weights are in the graph."""
-    return (folder / "modules.json").is_file() and b"Dense" in (folder / "modules.json").read_bytes()

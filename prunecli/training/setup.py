@@ -4,6 +4,7 @@ import os
 import random
 from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from prunecli.checkpoint.destination import check_replaceable
 from prunecli.config.schema import DataSpec, FinetuneSpec
 from prunecli.data.reference import open_data
-from prunecli.data.source import Data, Order, checksum_of, fingerprint, in_order
+from prunecli.data.source import Data, Order, checksum_of, fingerprint, in_order, own_randomness, seed_everything
 from prunecli.errors import InputError
 from prunecli.job import Job
 from prunecli.models.adapters.huggingface import is_hugging_face
@@ -37,6 +38,8 @@ from prunecli.training.tasks.task import Metrics, Teacher
 from prunecli.training.validation import dense_outputs, make_evaluator
 from prunecli.usercode import blame, load_code
 
+_PROBED_BATCHES = 8
+
 
 def prepare(job: Job[FinetuneSpec], model: Model, world: World) -> tuple[Run, Metrics | None]:
     """The run, and the model's scores before it."""
@@ -51,8 +54,8 @@ def prepare(job: Job[FinetuneSpec], model: Model, world: World) -> tuple[Run, Me
     data = open_data("train", reader, data_settings, resources)
     require_familiar(model, data, data_settings, must_be_typical=False)
     is_guarded = settings.bn_l1 == "auto" and not settings.from_scratch
-    if is_guarded and evaluator is None and custom_loss is None and data.fetch:
-        evaluator = Evaluator(_some_of(data), data_settings.batch_size, None, job.quiet, dense)
+    if is_guarded and evaluator is None:
+        evaluator = Evaluator(_some_of(data), data_settings.batch_size, _as_metric(custom_loss), job.quiet, dense)
 
     contiguous = [parameter for parameter in module.parameters() if parameter.ndim == 4 and parameter.is_contiguous()]
     # The user's own module goes back in the mode and the layout that it came in.
@@ -99,9 +102,14 @@ def prepare(job: Job[FinetuneSpec], model: Model, world: World) -> tuple[Run, Me
 
 
 def _some_of(data: Data) -> Data:
-    """Evenly spaced samples."""
+    """Evenly spaced samples, or a loader's first batches."""
     count, fetch = min(data.count, PROBED_SAMPLES), data.fetch
-    assert fetch is not None
+    if fetch is None:
+        with own_randomness(), blame(f"Reading from {data.name}"):
+            seed_everything(0)
+            batches = list(islice(data.loader or (), _PROBED_BATCHES))
+        note = f"The scores are those on {len(batches)} of the training batches. Add --val for others."
+        return replace(data, count=len(batches), loader=batches, notes=[note])
     note = f"The scores are those on {count} of the training samples. Add --val for others."
     return replace(data, count=count, fetch=lambda at, seed: fetch(at * data.count // count, seed), notes=[note])
 

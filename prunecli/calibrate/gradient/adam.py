@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
+from prunecli.errors import trying
+
 _WARM_UP = 0.05
 
 
@@ -30,11 +32,14 @@ def descend(
     for weight in weights:
         weight.requires_grad_()
     for step, loss in enumerate(losses):
-        with torch.enable_grad():
+        gradients = None
+        # Code that is only ever run for inference may change in place what autograd needs.
+        with torch.enable_grad(), trying(RuntimeError):
             value = loss()
-        if not value.requires_grad or not value.isfinite():
+            gradients = torch.autograd.grad(value, weights, allow_unused=True) if value.isfinite() else None
+        if gradients is None:
             continue
-        for move, gradient in zip(moves, torch.autograd.grad(value, weights, allow_unused=True), strict=True):
+        for move, gradient in zip(moves, gradients, strict=True):
             is_laid_out = gradient is None or gradient.stride() == move.stride()
             move.grad = gradient if is_laid_out else torch.empty_like(move).copy_(gradient)
         for move, group in zip(moves, optimizer.param_groups, strict=True):

@@ -12,8 +12,9 @@ from prunecli.calibrate.forward.events import Use, input_axis
 from prunecli.calibrate.forward.im2col import arranged
 from prunecli.calibrate.forward.pair import ModelPair
 from prunecli.calibrate.forward.profile import Profile
+from prunecli.calibrate.layerwise import hessian as priors
 from prunecli.calibrate.layerwise.admm import admm, ridge, shifted_inverses, undamped
-from prunecli.calibrate.layerwise.hessian import CLASS_PRIOR, STRONG_PRIOR, WEAK_PRIOR, Hessian, measure_inputs
+from prunecli.calibrate.layerwise.hessian import Hessian, measure_inputs
 from prunecli.calibrate.layerwise.projections import projection
 from prunecli.calibrate.layerwise.validation import Validator
 from prunecli.models.info import within
@@ -114,10 +115,18 @@ def collect(
 ) -> LayerInputs:
     use = fit[0].pruned
     moments, held_rows = measure_inputs(fit, held, target.dense, target.kept, target.is_centred, rows, arithmetic, seed)
-    is_strong = target.is_late_vit_block or use.convolution or use.x.min() >= 0
-    prior = CLASS_PRIOR if target.lacks_classes else STRONG_PRIOR if is_strong else WEAK_PRIOR
     prior_weights = target.start if target.pattern else None
-    return LayerInputs(Hessian(moments, arithmetic, prior_weights, prior, target.is_late_vit_block), held_rows)
+    return LayerInputs(Hessian(moments, arithmetic, prior_weights, _prior(use, target)), held_rows)
+
+
+def _prior(use: Use, target: LayerTarget) -> priors.Prior:
+    if target.lacks_classes:
+        return priors.HEAD
+    if target.is_late_vit_block:
+        return priors.LATE_VIT if target.pattern else priors.LATE_VIT_RIDGE
+    if use.convolution and target.pattern:
+        return priors.CONVOLUTION
+    return priors.RECTIFIED if use.x.min() >= 0 else priors.USUAL
 
 
 def fit_layer(use: Use, target: LayerTarget, inputs: LayerInputs, rounds: int) -> Errors | None:

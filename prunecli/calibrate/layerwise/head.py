@@ -14,6 +14,7 @@ from prunecli.calibrate.forward.events import Use
 from prunecli.calibrate.layerwise.fit import LayerTarget
 
 _NEWTON_STEPS, _GAINS = 8, (0.8, 2.0)
+_FEWEST_HELD = 16
 
 
 def on_dense_features(batch: Activations, kept: torch.Tensor | None) -> Activations:
@@ -24,25 +25,30 @@ def on_dense_features(batch: Activations, kept: torch.Tensor | None) -> Activati
     return batch._replace(pruned=batch.pruned._replace(x=x), dense=None if kept is None else batch.dense)
 
 
-def restore_confidence(batches: Sequence[Activations], target: LayerTarget) -> None:
-    """Give the scores their dense mean, and scale them by the t that minimises KL(dense ‖ softmax(t · scores)).
-    That is convex, with the derivatives E[z] − E_dense[z] and Var[z] under softmax(t · z)."""
-    pairs = [(batch.pruned, batch.dense) for batch in batches if batch.dense is not None]
-    if not pairs:
+def restore_confidence(fit: Sequence[Activations], held: Sequence[Activations], target: LayerTarget) -> None:
+    """Give the scores their dense mean, and then the factor. The fitted samples have lost less than others will."""
+    use, batches = fit[0].pruned, [*fit, *held]
+    if any(batch.dense is None for batch in batches) or (use.bias is not None and not target.bias):
         return
-    use, (actual, wanted) = pairs[0][0], (torch.cat([_scores(own[side]) for own in pairs]) for side in (0, 1))
-    bias = use.bias if target.bias else None
-    shift = (wanted - actual).mean(0) * (bias is not None and target.lacks_classes)
-    scores, expected, gain = actual + shift, (wanted.softmax(1) * (actual + shift)).sum(1), 1.0
-    for _ in range(_NEWTON_STEPS if bias is not None or use.bias is None else 0):
+    actual, wanted = (torch.cat([_scores(batch[side]) for batch in batches]) for side in (0, 1))  # type: ignore[arg-type]
+    shift = (wanted - actual).mean(0) * (use.bias is not None and target.lacks_classes)
+    count = sum(len(batch.pruned.x) for batch in held)
+    rows = slice(-count if count >= _FEWEST_HELD else 0, None)
+    if shift.isfinite().all():
+        use.weight.mul_(gain := _best_gain((actual + shift)[rows], wanted[rows]))
+        if use.bias is not None:
+            use.bias.add_(shift).mul_(gain)
+
+
+def _best_gain(scores: torch.Tensor, wanted: torch.Tensor) -> float:
+    """The t that minimises KL(dense ‖ softmax(t · z)). Its derivatives are E[z] − E_dense[z] and Var[z]."""
+    expected, gain = (wanted.softmax(1) * scores).sum(1), 1.0
+    for _ in range(_NEWTON_STEPS):
         chances = (gain * scores).softmax(1)
         mean = (chances * scores).sum(1)
         step = (mean - expected).sum() / (chances * (scores - mean[:, None]).square()).sum()
         gain = min(max(gain - float(step.nan_to_num(0, 0, 0).clamp(-0.2, 0.2)), _GAINS[0]), _GAINS[1])
-    if scores.isfinite().all():
-        use.weight.mul_(gain)
-        if bias is not None:
-            bias.add_(shift).mul_(gain)
+    return gain
 
 
 def _scores(use: Use) -> torch.Tensor:

@@ -26,18 +26,20 @@ from prunecli.errors import InputError
 _CHUNK_ROWS = 2048  # sums in 16 bits are rounded once a chunk, and those errors average out
 _PANEL = 512
 FEWEST_ROWS, _HELD_ROWS = 16_384, 1024
-_DAMPING, _SCARCITY = 0.15, 0.2  # λ = damping + scarcity · columns / rows
-_LATE_VIT_DAMPING, _LATE_VIT_RIDGE = 0.6, 3.0  # under a mask, where the prior helps too, and without one
+_SCARCITY = 0.2  # λ = damping + scarcity · columns / rows
 
 
 class Prior(NamedTuple):
-    share: float  # μ: the variance of inputs like the weights, as a share of the samples'
+    damping: float
+    share: float = 0.0  # μ: the variance of inputs like the weights, as a share of the samples'
     own_row: float = 0.0  # |v|², in variances
 
 
-WEAK_PRIOR = Prior(0.07)
-STRONG_PRIOR = Prior(0.2, 4)  # for convolutions, layers that read rectified features, and late ViT blocks
-CLASS_PRIOR = Prior(1, 100)  # for a head whose rows are classes that the samples mostly lack
+USUAL = Prior(0.15, 0.07)
+RECTIFIED = Prior(0.15, 0.2, 4)  # for a Linear layer that reads such features
+CONVOLUTION = Prior(0.05, 0.05, 4)  # under a mask; its many patches show more of what may come
+LATE_VIT, LATE_VIT_RIDGE = Prior(0.6, 0.2, 4), Prior(3.0)  # under a mask, and without one
+HEAD = Prior(0.15, 1, 100)  # whose rows are classes that the samples mostly lack
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,7 @@ class Hessian:
     moments: Moments
     arithmetic: torch.dtype
     prior_weights: torch.Tensor | None = None  # W₀, if the prior is wanted
-    prior: Prior = WEAK_PRIOR
-    is_late_vit_block: bool = False  # see `Profile.late_vit_blocks`
+    prior: Prior = USUAL
 
     @cached_property
     def damping(self) -> torch.Tensor:
@@ -81,9 +82,7 @@ class Hessian:
         that the samples never excite is damped as a typical one, since other data may."""
         squares = self.moments.mean_square
         typical = squares.where(squares > 0, torch.nan).nanmedian(1, keepdim=True).values.nan_to_num(1.0)
-        late = _LATE_VIT_RIDGE if self.prior_weights is None else _LATE_VIT_DAMPING
-        least = late if self.is_late_vit_block else _DAMPING
-        return (least + _SCARCITY * squares.shape[1] / self.moments.count) * (squares + typical) / 2
+        return (self.prior.damping + _SCARCITY * squares.shape[1] / self.moments.count) * (squares + typical) / 2
 
     @cached_property
     def scale(self) -> torch.Tensor:
@@ -110,7 +109,7 @@ class Hessian:
             factor, failures = torch.linalg.cholesky_ex(shifted)
             if not failures.any():
                 return torch.as_tensor(factor)
-            shift = 4 * shift + _DAMPING
+            shift = 4 * shift + USUAL.damping
 
 
 def measure_inputs(
