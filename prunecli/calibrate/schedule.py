@@ -71,6 +71,8 @@ def make_schedule(model: Model, plan: Plan, samples: Samples, profile: Profile, 
         max(samples.views, ceil(effort.passes / samples.surplus)),
         effort.distilling_passes / samples.surplus,
     )
+    if profile.takes_images and samples.augment and samples.surplus < 2:  # it would learn those few images' classes
+        distilling_passes = 0
     if plan.is_slimming and effort.passes:  # a large model gets fewer passes, and many lines get theirs end to end
         allowed = effort.sample_multiple / max(sum(forward.values()) * batches, 1)
         turns = min(turns, max(int(allowed * _BLOCK_MACS), effort.passes))
