@@ -69,6 +69,9 @@ def test_weights_behind_quantization_and_in_local_functions(cli):
 
     integers = np.random.randint(1, 9, (32, 32), np.int8)
     write_graph(nodes[1:], [function], q=integers, b=stored("x.sparse.onnx")["b"].numpy(), scale=np.float32(0.1))
+    assert "1 break it: q" in cli.json("report", "x.onnx", "--check", "2:4", code=1)["checks"][0]["detail"]
+    nodes[1].input.append("zero")  # a stored 0 then stands for another value
+    write_graph(nodes[1:], [function], q=integers, b=weights["b"], scale=np.float32(0.1), zero=np.int8(3))
     assert "cannot judge q" in cli.json("report", "x.onnx", "--check", "2:4", code=1)["checks"][0]["detail"]
 
 

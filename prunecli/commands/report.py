@@ -106,11 +106,12 @@ def _open_baseline(job: Job[ReportSpec], own: _Subject, is_run: bool) -> _Subjec
     opened = open_counterpart(source, job.settings.key, job.resources)
     if opened.is_onnx or not (own.model or is_run):
         return _Subject(opened, None)
-    if own.model:
-        settings = borrowed_settings(opened, job.model, own.model)
-    else:  # it takes what the ONNX file was exported with
-        settings = replace(job.model, input_shape=usual_shapes(job.model, [own]) or None)
-    return _Subject(opened, model_of(opened, source, settings, only_runs=True))
+    settings = borrowed_settings(opened, job.model, own.model) if own.model else job.model
+    model = model_of(opened, source, settings, only_runs=True)
+    if not own.model and (shapes := usual_shapes(job.model, [own])):  # it takes what the ONNX file was exported with
+        is_other = [shape[1:] for shape in model.shapes[:1]] != [shapes[0][1:]]
+        model = replace(model, shapes=shapes, has_given_shape=model.has_given_shape or is_other)
+    return _Subject(opened, model)
 
 
 def _scores(job: Job[ReportSpec], own: _Subject, other: _Subject | None, dense: Comparison | bool) -> Comparison | None:

@@ -63,7 +63,7 @@ def slim(
             size = outputs.write(edited.checkpoint, job.writes_to, manifest, job.resources, job.quiet)
             report = report.with_size(size)
         is_scored = comparison is not None and not (job.dry_run and context)
-        scores = found.metrics or (comparison.under(edited.trial()) if comparison and is_scored else None)
+        scores = found.scores or (comparison.under(edited.trial()) if comparison and is_scored else None)
         if html or markdown:
             report = replace(report, pictures=pictures_of(replace(edited.checkpoint, manifest=manifest), report, None))
         if job.checkpoint.path is None and not job.dry_run:

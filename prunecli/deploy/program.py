@@ -115,7 +115,7 @@ def capture(model: Model, is_for_onnx: bool, settings: ExportSpec | None = None)
 
 def _case(plain: Plain, inputs: Inputs) -> Case:
     tensors = tuple(tensors_in(inputs.values))
-    with assigned(plain, {}), inference():  # what the model caches for one shape must not reach the export
+    with inference():
         return Case(tensors, list(tensors_in(plain(*(tensor.clone() for tensor in tensors)))))
 
 
@@ -124,7 +124,7 @@ def _sized_cases(plain: Plain, example: Inputs, settings: ExportSpec) -> list[Ca
         return []
     if not any(map(examples.has_sides, tensors_in(example.values))):
         raise InputError("--dynamic-size is for images and signals, and the model takes neither. Drop it.")
-    with blame("--dynamic-size needs a model that takes other sizes. Running it on a larger input"):
+    with assigned(plain, {}), blame("--dynamic-size needs a model that takes other sizes. Running it on a larger one"):
         return [_case(plain, examples.enlarged(example))]
 
 
@@ -136,7 +136,7 @@ def _usual_shapes(model: Model, case: Case, batch: int | None) -> list[Shape]:
 def _for_tracing(model: Model, settings: ExportSpec) -> Program:
     example = examples.example(model, None, settings.fixed_batch or len(next(tensors_in(model.inputs().values))), 0)
     plain, batch = Plain(model.module.eval(), example, None).eval(), len(next(tensors_in(example.values)))
-    with blame("Running the model (see --input-shape)"):
+    with assigned(plain, {}), blame("Running the model (see --input-shape)"):
         cases = [_case(plain, examples.example(model, None, batch, seed)) for seed in range(2)]
         with inference():
             output = plain(*cases[0].inputs)
@@ -153,19 +153,20 @@ def _capture(model: Model, settings: ExportSpec) -> Program:
     module, tokenizer, fixed = model.module.eval(), examples.tokenizer_of(model), settings.fixed_batch
     example = examples.example(model, tokenizer, fixed or 2, 0)
     plain = Plain(module, example, model.info.pooling).eval()
-    case, is_dynamic, runs_at_any = partial(_case, plain), not fixed, True
-    try:
-        others = (examples.example(model, tokenizer, fixed or size, size) for size in (1, 3))
-        cases = [case(example), *map(case, others)]
-    except Exception as error:  # its own code fixes the batch size
-        raise_if_exhausted(error)
-        example, is_dynamic, runs_at_any = example if fixed else model.inputs(), False, False
-        with blame("Running the model (see --input-shape, or model.example_inputs in the spec)"):
-            cases = [case(example)]
-    tensors, shorter = cases[0].inputs, list[Case]()
-    with trying():
-        if runs_at_any and any(examples.is_sequence(model, tensor) for tensor in tensors):
-            shorter.append(case(examples.shortened(example)))
+    case, is_dynamic, runs_at_any, shorter = partial(_case, plain), not fixed, True, list[Case]()
+    with assigned(module, {}):  # what the model caches for one shape must not reach the export
+        try:
+            others = (examples.example(model, tokenizer, fixed or size, size) for size in (1, 3))
+            cases = [case(example), *map(case, others)]
+        except Exception as error:  # its own code fixes the batch size
+            raise_if_exhausted(error)
+            example, is_dynamic, runs_at_any = example if fixed else model.inputs(), False, False
+            with blame("Running the model (see --input-shape, or model.example_inputs in the spec)"):
+                cases = [case(example)]
+        tensors = cases[0].inputs
+        with trying():
+            if runs_at_any and any(examples.is_sequence(model, tensor) for tensor in tensors):
+                shorter.append(case(examples.shortened(example)))
     cases += _sized_cases(plain, example, settings)
 
     def open_sizes(tensor: torch.Tensor) -> dict[int, Any] | None:

@@ -9,11 +9,12 @@ from functools import cached_property
 from prunecli.budget.ladder import climb, plan_for
 from prunecli.calibrate.calibration import Context, hurried
 from prunecli.calibrate.mask_errors import mask_errors
-from prunecli.calibrate.plan import make_plan
+from prunecli.calibrate.plan import Plan, make_plan
 from prunecli.calibrate.repair import repair_masked
 from prunecli.config.schema import SparsifySpec
 from prunecli.errors import InputError
 from prunecli.job import Job
+from prunecli.models.binding import first_names
 from prunecli.models.model import Model
 from prunecli.reporting.advice import gate_advice
 from prunecli.results import Budget
@@ -40,32 +41,29 @@ class DenseLayers:
     comparison: Comparison
 
     @cached_property
-    def _keys(self) -> list[str]:
-        """Of the weights to prune, in the first copy. Another copy's layers go by the same keys."""
-        place = self.model.copies[0].state_dict.place
-        own = (layer for layer in self.masking.layers if layer.pattern and not layer.alias)
-        return [layer.weight.key for layer in own if layer.weight.state_dict.place == place]
+    def _plan(self) -> Plan:
+        return make_plan(self.model, self.masking.layers, refits_only=False)
 
     @cached_property
     def _ranked(self) -> list[tuple[str, float]]:
-        """With each one's error, the least for its saving first: its share of the weights plus that of the MACs."""
-        binding, macs, errors = self.model.copies[0], Counter[str](), dict[str, float]()
+        """With each weight's error, the least for its saving first: its share of the weights plus that of the MACs."""
+        names, macs, tensors = list(self._plan.goals), Counter[str](), first_names(self.model.module)
         if self.context:
-            plan = make_plan(self.model, self.masking.layers, refits_only=False)
-            for name, error in mask_errors(self.model, plan, self.context).items():
-                errors |= dict.fromkeys(binding.saved_keys(name), error / len(binding.saved_keys(name)))
+            errors = mask_errors(self.model, self._plan, self.context)
             for (name, _), layer in self.context.profile.layers.items():
-                macs.update(dict.fromkeys(binding.saved_keys(name)[:1], layer.macs))
+                macs[name] += layer.macs
         else:  # all that can be known is how much of its magnitude a layer loses
-            tensors = rehearse_masks(replace(self.job, quiet=True), self.masking, False).manifest.tensors
-            errors = {key: (1 - tensors[binding.state_dict.prefix + key].retained) ** 2 for key in self._keys}
-        sizes = Counter({key: binding.state_dict.tensors[key].numel for key in self._keys})
-        savings = {key: sizes[key] / sizes.total() + macs[key] / max(macs.total(), 1) for key in self._keys}
-        return sorted(((key, errors.get(key, 0)) for key in self._keys), key=lambda own: own[1] / savings[own[0]])
+            pruned = rehearse_masks(replace(self.job, quiet=True), self.masking, False).manifest.tensors
+            copy = self.model.copies[0]
+            errors = {n: (1 - pruned[copy.state_dict.prefix + copy.saved_keys(n)[0]].retained) ** 2 for n in names}
+        sizes = Counter({name: tensors[name].numel() for name in names})
+        savings = {name: sizes[name] / sizes.total() + macs[name] / max(macs.total(), 1) for name in names}
+        return sorted(((name, errors.get(name, 0)) for name in names), key=lambda own: own[1] / savings[own[0]])
 
     def _attempt(self, rung: int, is_quick: bool) -> tuple[Budget, Kept]:
-        spared = [key for key, _ in self._ranked[rung:]] if rung < len(self._keys) else []
-        spared = sorted(spared, key=self._keys.index)
+        dense = dict(self._ranked[rung:]) if rung < len(self._plan.goals) else {}
+        names = [name for name in self._plan.goals if name in dense]
+        spared = list(dict.fromkeys(key for copy in self.model.copies for n in names for key in copy.saved_keys(n)))
         settings = replace(self.job.settings, exclude=(*self.job.settings.exclude, *map(glob.escape, spared)))
         job, masking = replace(self.job, settings=settings), self.masking
         masking = replace(masking, layers=select_layers(masking.checkpoint, settings, *patterns_of(settings)))
@@ -81,7 +79,7 @@ class DenseLayers:
         def error_at(rung: int) -> float:
             return sum(error for _, error in self._ranked[:rung])
 
-        top, passes = len(self._keys), self.context.effort.passes if self.context else None
+        top, passes = len(self._plan.goals), self.context.effort.passes if self.context else None
         kept, trials = climb(error_at, top, top, self._attempt, plan_for(passes, self.job.dry_run))
         if kept is None:
             nearest = min(trials, key=lambda trial: trial.budget.bound)

@@ -20,7 +20,7 @@ from prunecli.slimming.cut import Cut, quota_of, verified_cut, with_ranking
 from prunecli.slimming.explanation import explanation
 from prunecli.slimming.result import Slimmed, slimmed
 from prunecli.slimming.scoring import Ranking
-from prunecli.training.validation import Comparison
+from prunecli.training.validation import Comparison, Scores
 
 _AIM, _CLOSE = 1.02, 0.03  # a little over, so that a gate at the same figure passes; and how near is near enough
 _TIMINGS = 6
@@ -31,7 +31,7 @@ _FIRST_ERROR = 0.02  # of the narrowest model's
 @dataclass(frozen=True)
 class Found:
     slimmed: Slimmed
-    metrics: Mapping[str, float] | None = None  # if the search has scored it
+    scores: Scores | None = None  # if the search has scored it
     budget: Budget | None = None
     latency: Latency | None = None
     frontier: Sequence[Candidate] = ()
@@ -80,11 +80,11 @@ class Search:
     def _scored(self, found: Found) -> Found:
         if self.comparison is None:
             return found
+        if (limit := self.job.settings.max_drop) is None:
+            return replace(found, scores=self.comparison.under(found.slimmed.edited.trial()))
         with found.slimmed.edited.trial():
-            if (limit := self.job.settings.max_drop) is None:
-                return replace(found, metrics=self.comparison.evaluator(self.model.module))
-            metrics, budget = self.comparison.against(self.model.module, limit)
-        return replace(found, metrics=metrics, budget=budget)
+            scores, budget = self.comparison.against(self.model.module, limit)
+        return replace(found, scores=scores, budget=budget)
 
     def _repaired(self, cut: Cut, latency: Latency, is_quick: bool, job: Job[SlimSpec] | None = None) -> Found:
         """Without a job of its own it is one trial of several, and saves no blocks to resume from."""
@@ -93,7 +93,8 @@ class Search:
         found = self._scored(Found(slimmed(job, self.model, self.graph, cut, context), latency=latency))
         done = found.slimmed.calibration
         error = None if done is None or done.output_error is None else round(100 * done.output_error, 4)
-        self.tried.append(Tried(cut.allocation, latency, next(iter((found.metrics or {}).values()), error)))
+        score = next(iter(found.scores.values())) if isinstance(found.scores, Mapping) else None
+        self.tried.append(Tried(cut.allocation, latency, score if self.comparison else error))
         return found
 
     def _finished(self, cuts: TimedCuts, found: Found) -> Found:
