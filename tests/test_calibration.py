@@ -83,7 +83,6 @@ def test_a_forward_that_autograd_refuses_still_gets_its_closed_forms():
 
 
 def test_a_classifier_keeps_its_confidence():
-    """Least squares alone leaves the scores too flat."""
     dense = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 200))
     dense.num_classes, dense[4].weight.data = 200, dense[4].weight.data * 60
     x = torch.randn(2000, 32)

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from prunecli.models.model import Model
 
 
+_PATIENCE = 10.0  # seconds
+
+
 class Timed(NamedTuple):
     run: Callable[[], object]
     shape: tuple[int, ...]  # of the first input
@@ -52,10 +55,10 @@ class Stopwatch:
         if self.runtime == "torch":
             return _in_torch(subject, self.batch, resources)
         from prunecli.deploy.onnx_model import for_onnx, write_onnx
-        from prunecli.deploy.program import capture
+        from prunecli.deploy.program import capture_at
 
         path = Path(resources.enter_context(tempfile.TemporaryDirectory()), "model.onnx")
-        write_onnx(program := capture(for_onnx(subject), is_for_onnx=True), path)
+        write_onnx(program := capture_at(for_onnx(subject), self.batch), path)
         return self._in_onnx_runtime(path, program.usual_shapes)
 
     def _in_onnx_runtime(self, path: Path, shapes: Sequence[Shape]) -> Timed:
@@ -64,13 +67,13 @@ class Stopwatch:
         first = next(iter(feed.values()), None)
         return Timed(lambda: session.run(None, feed), () if first is None else first.shape, device_of(session))
 
-    def latency(self, timed: Sequence[Timed], seconds: float = 1.0) -> Latency:
+    def latency(self, timed: Sequence[Timed], seconds: float = 1.0, patience: float = 0) -> Latency:
         """The first is the model, and a second is its baseline."""
         shape, other = list(timed[0].shape), list(timed[-1].shape)
         if shape != other:
             raise InputError(f"The model would run on {shape} and the baseline on {other}. Add --input-shape for both.")
         with self.using_threads(), blame(f"Running the model on {shape}"):
-            own, *others = time_in_turns([subject.run for subject in timed], seconds)
+            own, *others = time_in_turns([subject.run for subject in timed], seconds, patience=patience)
         baseline: tuple[float | None, float | None, float | None] = others[0][:3] if others else (None, None, None)
         device, batch = timed[0].device, [*shape, 1][0]
         return Latency(own.median, own.low, own.high, *baseline, self.runtime, device, self.threads, batch, own.runs)
@@ -90,7 +93,8 @@ def stopwatch_for(settings: TimingSection, device: str | None, has_onnx: bool = 
 def measure_latency(subjects: Sequence[tuple[Checkpoint, "Model | None"]], stopwatch: Stopwatch) -> Latency:
     with ExitStack() as resources:
         runnable = (checkpoint.path if checkpoint.is_onnx else model for checkpoint, model in subjects)
-        return stopwatch.latency([stopwatch.ready(subject, resources) for subject in runnable if subject])
+        timed = [stopwatch.ready(subject, resources) for subject in runnable if subject]
+        return stopwatch.latency(timed, patience=_PATIENCE)
 
 
 def _in_torch(model: "Model", batch: int | None, resources: ExitStack) -> Timed:

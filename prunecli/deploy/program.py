@@ -105,12 +105,32 @@ def _plain(output: Any) -> Any:
     return output if isinstance(output, torch.Tensor) else tuple(tensors_in(output))
 
 
-def capture(model: Model, is_for_onnx: bool, settings: ExportSpec | None = None) -> Program:
-    settings = settings or ExportSpec()
-    # These pick boxes by value. Their code has a path of its own for ONNX's tracer, and none for `torch.export`.
-    is_detector = any(type(own).__module__.startswith("torchvision.models.detection") for own in model.module.modules())
+def capture(model: Model, is_for_onnx: bool, settings: ExportSpec) -> Program:
     with keeping_modes(model.module):
-        return (_for_tracing if is_detector and is_for_onnx else _capture)(model, settings)
+        return (_for_tracing if is_for_onnx and _is_detector(model) else _capture)(model, settings)
+
+
+def capture_at(model: Model, batch: int | None) -> Program:
+    """With every size fixed, which exports several times sooner. It is for timing, and is not checked."""
+    batch = batch or len(next(tensors_in(model.inputs().values)))
+    if _is_detector(model):
+        return capture(model, True, ExportSpec(fixed_batch=batch))
+    example = examples.example(model, examples.tokenizer_of(model), batch, 0)
+    with (
+        assigned(model.module, {}),
+        blame("Running the model (see --input-shape, or model.example_inputs in the spec)"),
+    ):
+        plain = Plain(model.module, example, model.info.pooling).eval()
+        case = _case(plain, example)
+    with assigned(model.module, {}):
+        exported, shapes = _exported(plain.eval(), case.inputs, None), tuple(tuple(own.shape) for own in case.inputs)
+    names = _names([], "input", len(shapes)), _names([], "output", len(case.outputs))
+    return Program(exported, *names, [case], False, False, shapes, shapes)
+
+
+def _is_detector(model: Model) -> bool:
+    """These pick boxes by value. Their code has a path of its own for ONNX's tracer, and none for `torch.export`."""
+    return any(type(own).__module__.startswith("torchvision.models.detection") for own in model.module.modules())
 
 
 def _case(plain: Plain, inputs: Inputs) -> Case:

@@ -127,7 +127,7 @@ class Search:
 
         def attempt(rung: int, is_quick: bool) -> tuple[Budget, Found]:
             cut = cuts.cut_at(share_at(rung))
-            found = self._repaired(cut, cuts.time(cut), is_quick)
+            found = self._repaired(cut, cuts.time(cut, is_goal=False), is_quick)
             assert found.budget is not None
             return found.budget, found
 
@@ -149,14 +149,18 @@ def _fast_enough(cuts: TimedCuts, speedup: float) -> tuple[Cut, Latency]:
     def miss(latency: Latency) -> tuple[bool, float]:
         return (latency.speedup or 1) < speedup * (1 - _CLOSE), abs((latency.speedup or 1) * wanted - 1)
 
-    while len(timed) < 2 * _TIMINGS:
-        share = min(1 - (1 - wanted) / cuts.realised(wanted), most)
-        timed.append((cut := cuts.cut_at(share), cuts.time(cut)))
-        if miss(timed[-1][1])[0]:  # widths move in steps, so the same cut must not come again
-            most = cuts.measured[-1].predicted - 1e-6
+    for _ in range(3 * _TIMINGS):
+        cut = cuts.cut_at(share := min(1 - (1 - wanted) / cuts.realised(wanted), most))
+        # Widths move in steps, so the correction may lead to a cut that has been timed.
+        earlier = next((own for known, own in timed if known.allocation[:2] == cut.allocation[:2]), None)
+        if earlier is None:
+            timed.append((cut, cuts.time(cut, is_goal=True)))
+        elif miss(earlier)[0]:
+            most = cuts.predicted(cut.allocation) - 1e-6
         cut, latency = min(timed, key=lambda own: miss(own[1]))
         is_slow, distance = miss(latency)
-        if distance <= _CLOSE or (share <= cuts.floor if is_slow else len(timed) >= _TIMINGS):
+        is_spent = len(timed) >= _TIMINGS or (earlier is not None and not miss(earlier)[0])
+        if distance <= _CLOSE or (share <= cuts.floor if is_slow else is_spent):
             break
     if is_slow:
         reasons = explanation(cuts.graph, cut.pinned, cut.kept_modules, "macs", "Lower the target")

@@ -26,7 +26,7 @@ from prunecli.slimming.cut import Cut, Quota, allocated, verified_cut
 from prunecli.slimming.depth import Allocation
 from prunecli.slimming.scoring import Ranking, priorities
 
-_SECONDS = 1.5
+_SECONDS, _PATIENCE = 0.7, 8.0
 _HALVINGS = 5
 
 
@@ -102,19 +102,19 @@ class TimedCuts:
                 self.allocation_at.cache_clear()
             return cut
 
-    def time(self, cut: Cut) -> Latency:
+    def time(self, cut: Cut, is_goal: bool) -> Latency:
         """Repair changes no shape, so this is the result's time too."""
-        latency = self._latency(cut)
+        latency = self._latency(cut, _PATIENCE * is_goal)
         self.measured.append(Measured(self.predicted(cut.allocation), 1 / (latency.speedup or 1)))
         return latency
 
-    def _latency(self, cut: Cut) -> Latency:
+    def _latency(self, cut: Cut, patience: float = 0) -> Latency:
         module, tensors = self.model.module, self.graph.trace.tensors
         with assigned(module, {tensors[name]: own for name, own in cut.sliced.items()}):  # noqa: SIM117
             with restructured(module, cut.structure):
                 narrow = replace(self.model, module=copy_of(module))
         with ExitStack() as resources, progress("Timing the model", 1, self.job.quiet):
-            return self.stopwatch.latency([self.stopwatch.ready(narrow, resources), self.dense], _SECONDS)
+            return self.stopwatch.latency([self.stopwatch.ready(narrow, resources), self.dense], _SECONDS, patience)
 
     def realised(self, near: float) -> float:
         """How much of a predicted saving is a real one, by the cuts that measured near this share."""

@@ -27,7 +27,7 @@ _SMALLEST = 32 << 10
 _FILE_BYTES = 1 << 30
 _OLD = 4  # pauses. What has lived so long is mostly dead, held only by an outer function's variable
 _TRIM_SECONDS = 0.01
-_HEAP_SLACK = 512 << 20
+_HEAP_SLACK = 320 << 20
 
 
 class Spill:

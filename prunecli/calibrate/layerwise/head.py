@@ -13,7 +13,7 @@ from prunecli.calibrate.forward.activations import Activations
 from prunecli.calibrate.forward.events import Use
 from prunecli.calibrate.layerwise.fit import LayerTarget
 
-_NEWTON_STEPS, _GAINS = 8, (0.8, 2.0)
+_NEWTON_STEPS, _GAINS = 8, (0.5, 2.0)
 _FEWEST_HELD = 16
 
 
