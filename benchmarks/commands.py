@@ -1,6 +1,8 @@
 """Every command on a small and a large input, through the CLI and through the Python API.
 
-Usage: python benchmarks/commands.py WORK_FOLDER
+Usage: python benchmarks/commands.py WORK_FOLDER [goals]
+
+With `goals` it times the searches, int8 and scoring an ONNX file, on the small network and a ResNet-18.
 """
 
 import json
@@ -17,16 +19,41 @@ SMALL = {"model": f"{SIGNALS}:SignalNet", "input_shape": "1,1,60"}
 RESNET = {"model": "torchvision:resnet50"}
 
 
+def small_network(work):
+    if not (path := work / "small.pt").exists():
+        run_once(
+            cli("finetune", None, path, SMALL | {"from_scratch": True, "train": f"{SIGNALS}:train_set", "epochs": 3})
+        )
+    return path
+
+
+def goal_cases(work):
+    small, val = small_network(work), {"val": f"{SIGNALS}:val_set"}
+    large, made = "hf://timm/resnet18.a1_in1k", {"calibration": "synthetic", "samples": 12}
+    samples = {"calibration": f"{SIGNALS}:train_set"}
+    run_once(cli("export", small, work / "small.onnx", SMALL | {"force": True}))
+    run_once(cli("export", large, work / "large.onnx", {"force": True}))
+    return {
+        "`slim --speedup`": [
+            ("slim", small, "out.pt", SMALL | {"speedup": 1.5, "input_shape": "64,1,60", "importance": "l2"}),
+            ("slim", large, "out", {"speedup": 1.5}),
+        ],
+        "`export --int8`": [
+            ("export", small, "out.onnx", SMALL | samples | {"int8": True}),
+            ("export", large, "out.onnx", made | {"int8": True}),
+        ],
+        "`report` on ONNX, with MACs": [("report", work / f"{size}.onnx", None, {}) for size in ("small", "large")],
+        "`slim --max-drop`": [("slim", small, "out.pt", SMALL | samples | val | {"max_drop": 2})],
+        "`slim --macs`, with the same data": [("slim", small, "out.pt", SMALL | samples | val | {"macs": 0.1})],
+    }
+
+
 def cases(work):
     """For each row, a small call and a large one: the command, its input, its output's name and its flags."""
-    small, resnet, decoder = work / "small.pt", work / "resnet50.pt", work / "decoder-2gb.safetensors"
+    small, resnet, decoder = small_network(work), work / "resnet50.pt", work / "decoder-2gb.safetensors"
     sparse, packed = (
         [work / f"{size}.{tag}.safetensors" for size in ("small", "large")] for tag in ("sparse", "packed")
     )
-    if not small.exists():
-        run_once(
-            cli("finetune", None, small, SMALL | {"from_scratch": True, "train": f"{SIGNALS}:train_set", "steps": 1})
-        )
     for path in (resnet, decoder):
         if not path.exists():
             run_once(script("make_checkpoint.py", path))
@@ -80,10 +107,10 @@ def gate(work):
     remove(folder)
 
 
-def main(work):
+def main(work, is_goals):
     work.mkdir(parents=True, exist_ok=True)
     print_machine()
-    rows = cases(work)
+    rows = goal_cases(work) if is_goals else cases(work)
     print_header("Command", "Small, CLI", "Small, Python", "Large, CLI", "Large, Python")
     for title, calls in rows.items():
         cells = []
@@ -93,11 +120,12 @@ def main(work):
             seconds = subprocess.run(script("commands.py", "api", call), stdout=subprocess.PIPE, check=True).stdout
             cells += [time_command(cli(command, source, output, flags), output, repeats=1), f"{float(seconds):.3f} s"]
         print_row(title, *cells)
-    gate(work)
+    if not is_goals:
+        gate(work)
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "api":
         print(api_seconds(*json.loads(sys.argv[2])))
     else:
-        main(Path(sys.argv[1]))
+        main(Path(sys.argv[1]), sys.argv[2:] == ["goals"])

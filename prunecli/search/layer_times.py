@@ -110,11 +110,12 @@ def _sizes(graph: Graph, counts: Mapping[Group, Sequence[int]]) -> dict[str, lis
 
 
 def _curve(sweep: Sweep, stopwatch: Stopwatch, device: torch.device) -> list[float]:
-    """The allocation needs time to rise with width, so this is the mean of the rising curves above and below."""
+    """The allocation needs time to rise with width, so this is the mean of the rising curves above and below.
+    A tenth is in proportion to the width, which decides where a layer is so quick that its times are all noise."""
     kernel, side, sizes = sweep
     times = np.array(time_kernels([kernel.resized(side, size) for size in sizes], stopwatch, device))
     rising = np.maximum.accumulate(times) + np.minimum.accumulate(times[::-1])[::-1]
-    return list((rising / rising[-1]).round(4).tolist())
+    return list((0.9 * rising / rising[-1] + 0.1 * np.array(sizes) / sizes[-1]).round(4).tolist())
 
 
 def _cache_file(stopwatch: Stopwatch, device: torch.device) -> Path:
