@@ -100,8 +100,8 @@ def measure_latency(subjects: Sequence[tuple[Checkpoint, "Model | None"]], stopw
 def _in_torch(model: "Model", batch: int | None, resources: ExitStack) -> Timed:
     import torch
 
+    from prunecli.models.calling import keeping_modes
     from prunecli.models.inputs import tensors_in
-    from prunecli.training.evaluation import keeping_modes
 
     resources.enter_context(keeping_modes(model.module))
     module, device = model.module.eval(), model.device

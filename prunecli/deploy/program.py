@@ -16,11 +16,11 @@ from prunecli.deploy import examples
 from prunecli.deploy.failures import exporting
 from prunecli.errors import InputError, PruneError, raise_if_exhausted, trying
 from prunecli.graph.trace import inference
+from prunecli.models.calling import keeping_modes
 from prunecli.models.inputs import Inputs, map_tensors, tensors_in
 from prunecli.models.model import Model
 from prunecli.models.pooling import Pooling
 from prunecli.models.resize import assigned
-from prunecli.training.evaluation import keeping_modes
 from prunecli.usercode import blame
 
 Tensors = tuple[torch.Tensor, ...]

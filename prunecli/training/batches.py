@@ -1,10 +1,9 @@
-"""Taking a batch apart, calling a model on it, and naming what comes back."""
+"""Taking a batch apart, and naming what a model makes of it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from prunecli.data.padding import LABEL_KEYS
@@ -20,12 +19,6 @@ def split(batch: Any) -> tuple[Any, Any]:
     if isinstance(batch, tuple | list) and len(batch) > 1:
         return batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
     return batch[0] if isinstance(batch, tuple | list) else batch, None
-
-
-def call(module: nn.Module, inputs: Any, options: Mapping[str, Any]) -> Any:
-    if isinstance(inputs, Mapping):
-        return module(**inputs, **options)
-    return module(*inputs, **options) if isinstance(inputs, tuple) else module(inputs, **options)
 
 
 def named_outputs(output: Any) -> dict[str, torch.Tensor]:

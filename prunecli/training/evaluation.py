@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -15,6 +14,7 @@ from prunecli.budget.allowance import Scored, jackknife
 from prunecli.data.padding import IGNORED
 from prunecli.data.source import Data, checksum_of, in_order, own_randomness, seed_everything, shuffled
 from prunecli.errors import InputError
+from prunecli.models.calling import keeping_modes
 from prunecli.models.info import ModelInfo
 from prunecli.models.inputs import map_tensors, tensors_in
 from prunecli.progress import progress
@@ -36,17 +36,6 @@ def to_device(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
         return tensor.to(device, dtype if tensor.is_floating_point() else None, non_blocking=device.type == "cuda")
 
     return map_tensors(batch, move)
-
-
-@contextmanager
-def keeping_modes(module: nn.Module) -> Iterator[None]:
-    """Put each layer back in the train or eval mode that it had."""
-    modes = [(layer, layer.training) for layer in module.modules()]
-    try:
-        yield
-    finally:
-        for layer, training in modes:
-            layer.training = training
 
 
 def placement(module: nn.Module) -> tuple[torch.device, torch.dtype]:

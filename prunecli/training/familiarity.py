@@ -16,10 +16,11 @@ from torch import nn
 from prunecli.config.schema import DataSpec
 from prunecli.data.source import Data, in_order, own_randomness
 from prunecli.errors import InputError, trying
+from prunecli.models.calling import call
 from prunecli.models.info import trained_statistics
 from prunecli.models.model import Model
 from prunecli.models.resize import assigned
-from prunecli.training.batches import call, split
+from prunecli.training.batches import split
 from prunecli.training.evaluation import placement, to_device
 from prunecli.training.masks import pruned_weights
 

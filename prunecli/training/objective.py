@@ -11,8 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from prunecli.config.schema import FinetuneSpec
 from prunecli.data.source import Data
 from prunecli.errors import InputError, trying
+from prunecli.models.calling import call
 from prunecli.models.resize import assigned
-from prunecli.training.batches import call, split
+from prunecli.training.batches import split
 from prunecli.training.evaluation import describe_batch, placement, sample_count, to_device
 from prunecli.training.tasks.inference import infer_task
 from prunecli.training.tasks.task import Task, Teacher

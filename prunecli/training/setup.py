@@ -21,12 +21,13 @@ from prunecli.errors import InputError
 from prunecli.job import Job
 from prunecli.models.adapters.huggingface import is_hugging_face
 from prunecli.models.binding import tensors_of
+from prunecli.models.calling import keeping_modes
 from prunecli.models.loader import copy_of
 from prunecli.models.model import Model
 from prunecli.models.on_demand import borrowed_settings, model_of, open_counterpart
 from prunecli.models.resize import assigned
 from prunecli.training import parallel
-from prunecli.training.evaluation import Evaluator, keeping_modes
+from prunecli.training.evaluation import Evaluator
 from prunecli.training.familiarity import require_familiar
 from prunecli.training.loop import Run
 from prunecli.training.masks import pruned_weights

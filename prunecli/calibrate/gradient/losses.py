@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from prunecli.graph.reindex import reindex
 from prunecli.models.inputs import tensors_in
+from prunecli.training.tasks import task
 
 _OUTLYING = 10  # times the median token's squared error
 
@@ -46,5 +46,5 @@ def _squared_error(output: torch.Tensor, target: torch.Tensor, real: torch.Tenso
 
 def divergence(scores: torch.Tensor, wanted: torch.Tensor, real: torch.Tensor | None) -> torch.Tensor:
     """KL(dense ‖ pruned). Most classes are unlikely for any one sample, and errors there do not matter."""
-    rows = [(t.flatten(0, -2) if real is None else t[real]).float().log_softmax(-1) for t in (scores, wanted)]
-    return F.kl_div(rows[0], rows[1], reduction="batchmean", log_target=True)
+    actual, dense = ((own.flatten(0, -2) if real is None else own[real]).float() for own in (scores, wanted))
+    return task.divergence(actual, dense, 1.0)

@@ -20,7 +20,7 @@ from prunecli.calibrate.forward.runner import Runner
 from prunecli.calibrate.forward.spill import Spill
 from prunecli.calibrate.samples import HELD_OUT_EVERY, Samples, usual_count
 from prunecli.calibrate.synthetic.drawing import drawn
-from prunecli.calibrate.synthetic.inversion import Inversion, Tensors
+from prunecli.calibrate.synthetic.inversion import Inversion, Statistics, Tensors
 from prunecli.calibrate.synthetic.writing import written
 from prunecli.config.schema import Section
 from prunecli.config.values import SYNTHETIC
@@ -50,7 +50,7 @@ def synthesise(job: Job[Section], model: Model, effort: Effort, spill: Spill) ->
     """Also gives the seconds that a dry run left unspent."""
     if model.info.task == "language" and model.info.library == "transformers":
         return _text(job, model, effort, spill)
-    statistics = trained_statistics(model.module, model.copies[0].keys) or trained_statistics(model.module, ())
+    statistics = _statistics(model.module, model)
     has_attention = any("Attention" in type(layer).__name__ for layer in model.module.modules())
     example = model.inputs(1) if statistics or (has_attention and model.can_run) else Inputs()
     tensors = list(tensors_in(example.values))
@@ -61,6 +61,11 @@ def synthesise(job: Job[Section], model: Model, effort: Effort, spill: Spill) ->
             "causal language model. Give --calibration some real inputs; labels are not needed."
         )
     return _signals(job, model, effort, spill, example)
+
+
+def _statistics(module: torch.nn.Module, model: Model) -> Statistics:
+    """A converted checkpoint may count no updates of statistics that are trained all the same."""
+    return trained_statistics(module, model.copies[0].keys) or trained_statistics(module, ())
 
 
 def _runner(job: Job[Section], model: Model, spill: Spill, batch: Inputs) -> tuple[Runner, int]:
@@ -100,8 +105,7 @@ def _signals(job: Job[Section], model: Model, effort: Effort, spill: Spill, exam
     runner, macs = _runner(job, model, spill, as_inputs(first := batch(np.arange(2))))
     runner, pair = replace(runner, changes_input=True), make_pair(model, runner)
     pair.load(pair.dense_tensors, {})
-    keys = model.copies[0].keys
-    statistics = trained_statistics(pair.dense, keys) or trained_statistics(pair.dense, ())
+    statistics = _statistics(pair.dense, model)
     has_classes = (job.data.task or model.info.task) in ("classification", None)
     inversion = Inversion(lambda tensors: runner(pair.dense, as_inputs(tensors)), statistics, has_classes)
     is_small = macs < 2 * _SMALL_MACS

@@ -22,6 +22,7 @@ from prunecli.checkpoint.live import to_torch
 from prunecli.checkpoint.table import Checkpoint
 from prunecli.checkpoint.tensor import Shape
 from prunecli.errors import InputError, some_of
+from prunecli.models.calling import call, keeping_modes
 from prunecli.models.info import Boxes, Detector, ModelInfo, TaskName
 from prunecli.models.structure import is_inside
 from prunecli.usercode import blame, require_package
@@ -67,12 +68,8 @@ def _task(module: Any) -> TaskName:
     return "regression" if getattr(module.config, "problem_type", None) == "regression" else "classification"
 
 
-def _called(module: Any, inputs: Any, **more: Any) -> Any:
-    return module(**inputs, **more) if isinstance(inputs, Mapping) else module(inputs, **more)
-
-
 def _detect(module: Any, inputs: Any) -> list[Boxes]:
-    output = _called(module, inputs)
+    output = call(module, inputs, {})
     centres, sizes = output.pred_boxes.float().chunk(2, -1)
     boxes, logits = torch.cat([centres - sizes / 2, centres + sizes / 2], -1), output.logits.float()
     if logits.shape[-1] > module.config.num_labels:  # DETR's last class is "no object"
@@ -91,7 +88,7 @@ def _detection_loss(module: Any, inputs: Any, targets: Sequence[Boxes]) -> torch
         {"class_labels": own["labels"], "boxes": torch.cat([(low + high) / 2, high - low], 1)}
         for own, (low, high) in zip(targets, corners, strict=True)
     ]
-    loss: torch.Tensor = _called(module, inputs, labels=labels).loss
+    loss: torch.Tensor = call(module, inputs, {"labels": labels}).loss
     return loss
 
 
@@ -101,14 +98,9 @@ def generate(module: Any, inputs: Mapping[str, torch.Tensor], steps: int, **opti
     given = {
         key: own.to(module.device, module.dtype if own.is_floating_point() else None) for key, own in inputs.items()
     }
-    modes = [(layer, layer.training) for layer in module.modules()]
-    try:
-        with quietly():
-            options |= {"do_sample": False, "num_return_sequences": 1, "return_dict_in_generate": True}
-            written: torch.Tensor = module.eval().generate(**given, max_new_tokens=steps, **options)["sequences"]
-    finally:
-        for layer, training in modes:
-            layer.training = training
+    options |= {"do_sample": False, "num_return_sequences": 1, "return_dict_in_generate": True}
+    with keeping_modes(module), quietly():
+        written: torch.Tensor = module.eval().generate(**given, max_new_tokens=steps, **options)["sequences"]
     return written
 
 

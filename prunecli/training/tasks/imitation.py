@@ -11,9 +11,10 @@ from torch import nn
 
 from prunecli.config.schema import FinetuneSpec
 from prunecli.data.source import Data
+from prunecli.models.calling import call
 from prunecli.models.info import ModelInfo
 from prunecli.models.inputs import tensors_in
-from prunecli.training.batches import call, named_outputs, real_positions, split
+from prunecli.training.batches import named_outputs, real_positions, split
 from prunecli.training.tasks.similarity import embedding
 from prunecli.training.tasks.supervised import TINY
 from prunecli.training.tasks.task import Losses, Metrics, Task, Teacher, divergence, relative_error, summed

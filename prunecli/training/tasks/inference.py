@@ -7,8 +7,9 @@ from torch import nn
 
 from prunecli.data.source import Data
 from prunecli.errors import InputError
+from prunecli.models.calling import call
 from prunecli.models.inputs import tensors_in
-from prunecli.training.batches import LastActivation, call, named_outputs, split
+from prunecli.training.batches import LastActivation, named_outputs, split
 from prunecli.training.tasks.detection import Detection
 from prunecli.training.tasks.imitation import imitation_task
 from prunecli.training.tasks.similarity import Similarity

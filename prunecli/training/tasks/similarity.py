@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from prunecli.config.schema import FinetuneSpec
+from prunecli.models.calling import call
 from prunecli.models.info import ModelInfo
-from prunecli.training.batches import call, named_outputs, real_positions, split
+from prunecli.training.batches import named_outputs, real_positions, split
 from prunecli.training.tasks.task import Losses, Metrics, Task, Teacher, relative_error
 from prunecli.usercode import require_package
 

@@ -13,7 +13,8 @@ from prunecli.config.schema import FinetuneSpec
 from prunecli.data.padding import IGNORED
 from prunecli.data.source import Data
 from prunecli.errors import InputError, some_of
-from prunecli.training.batches import call, named_outputs, split
+from prunecli.models.calling import call
+from prunecli.training.batches import named_outputs, split
 from prunecli.training.tasks.similarity import spearman
 from prunecli.training.tasks.task import Losses, Metrics, Task, Teacher, divergence, summed
 

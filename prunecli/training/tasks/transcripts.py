@@ -14,8 +14,9 @@ from prunecli.checkpoint.hub import quietly
 from prunecli.config.schema import FinetuneSpec
 from prunecli.data.padding import IGNORED
 from prunecli.models.adapters import huggingface
+from prunecli.models.calling import call
 from prunecli.models.info import ModelInfo
-from prunecli.training.batches import call, named_outputs, split
+from prunecli.training.batches import named_outputs, split
 from prunecli.training.tasks.task import Losses, Metrics, Task, Teacher, divergence
 from prunecli.usercode import require_package
 
