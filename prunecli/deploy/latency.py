@@ -14,6 +14,7 @@ from prunecli.deploy.runtime import device_of, open_session, random_feed
 from prunecli.deploy.timing import time_in_turns
 from prunecli.errors import InputError
 from prunecli.results import Latency
+from prunecli.training.allocator import fresh_heap
 from prunecli.usercode import blame
 from prunecli.workers import cores
 
@@ -72,7 +73,7 @@ class Stopwatch:
         shape, other = list(timed[0].shape), list(timed[-1].shape)
         if shape != other:
             raise InputError(f"The model would run on {shape} and the baseline on {other}. Add --input-shape for both.")
-        with self.using_threads(), blame(f"Running the model on {shape}"):
+        with self.using_threads(), fresh_heap(), blame(f"Running the model on {shape}"):
             own, *others = time_in_turns([subject.run for subject in timed], seconds, patience=patience)
         baseline: tuple[float | None, float | None, float | None] = others[0][:3] if others else (None, None, None)
         device, batch = timed[0].device, [*shape, 1][0]

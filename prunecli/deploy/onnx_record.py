@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,7 +30,8 @@ from prunecli.usercode import blame
 
 _TOKENIZER, _VOCABULARY = "tokenizer.json", ("vocab.txt", "vocab.json", "merges.txt")
 _SIDE_FILES = (
-    *(_TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", *_VOCABULARY),
+    *(_TOKENIZER, *_VOCABULARY),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     *("preprocessor_config.json", "processor_config.json", "modules.json", "sentence_bert_config.json"),
     "1_Pooling/config.json",
 )
@@ -40,8 +41,8 @@ _IMAGE_KEYS = ("input_size", "interpolation", "crop_pct", "crop_mode", "mean", "
 
 def manifest_for(model: Model, program: Program) -> Manifest:
     """`program` must have its tensors' own names still."""
-    record = {"input_shape": program.usual_shapes, "inputs": program.input_names, "outputs": program.output_names}
-    record |= {"ref": model.record.get("ref"), "task": model.info.task, "classes": list(model.classes)}  # type: ignore[dict-item]
+    record: dict[str, Any] = {"inputs": program.input_names, "outputs": program.output_names, "task": model.info.task}
+    record |= {"input_shape": program.usual_shapes, "ref": model.record.get("ref"), "classes": list(model.classes)}
     images = timm.pretrained_cfg(model.module, model.config)
     config = _without_paths(model.config if model.info.library == "transformers" else {})
     config |= {"pretrained_cfg": {key: images[key] for key in _IMAGE_KEYS if key in images}} if images else {}
@@ -57,13 +58,14 @@ def _without_paths(settings: Any) -> Any:
 def _side_files(folder: Path) -> dict[str, str]:
     names = [name for name in _SIDE_FILES if (folder / name).is_file()]
     names = [name for name in names if name not in _VOCABULARY or _TOKENIZER not in names]
-    if sum((folder / name).stat().st_size for name in names) > _MOST_BYTES:
-        return {}
-    texts = {name: (folder / name).read_text("utf-8") for name in names}
-    return {
-        name: json.dumps(_without_paths(json.loads(text))) if name.endswith("config.json") else text
-        for name, text in texts.items()
-    }
+    if {_TOKENIZER, *_VOCABULARY}.isdisjoint(names):  # a tokenizer would load all the same, and know no word
+        names = [name for name in names if "token" not in name]
+    with suppress(ValueError):  # a damaged file is no reason not to export
+        if sum((folder / name).stat().st_size for name in names) <= _MOST_BYTES:
+            texts = {name: (folder / name).read_text("utf-8") for name in names}
+            configs = {name: json.loads(text) for name, text in texts.items() if name.endswith("config.json")}
+            return texts | {name: json.dumps(_without_paths(config)) for name, config in configs.items()}
+    return {}
 
 
 def compare_onnx(

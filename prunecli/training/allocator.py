@@ -1,4 +1,4 @@
-"""Keeping freed memory in the process while it trains on a CPU."""
+"""glibc's heap: keeping freed memory while a model trains on a CPU, and setting it aside while one is timed."""
 
 import ctypes
 import math
@@ -10,6 +10,7 @@ from pathlib import Path
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
 _USUAL_CEILING = 32 << 20  # to which glibc raises the mmap threshold by itself; it trims at twice that
+_PLUG = 1 << 20
 
 
 @contextmanager
@@ -27,6 +28,25 @@ def reusing_memory() -> Iterator[None]:
         libc.mallopt(_MMAP_THRESHOLD, _USUAL_CEILING)
         libc.mallopt(_TRIM_THRESHOLD, 2 * _USUAL_CEILING)
         libc.malloc_trim(0)
+
+
+@contextmanager
+def fresh_heap() -> Iterator[None]:
+    """A process that only runs a model faults its large activations in on every pass, which can be half of the time.
+    Here they would settle in the holes that earlier work left. So blocks that nothing touches take those up."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+    end, plugs = libc.sbrk(0), [libc.malloc(_PLUG)]
+    while plugs[-1] and plugs[-1] + _PLUG < end:
+        plugs.append(libc.malloc(_PLUG))
+    try:
+        yield
+    finally:
+        for plug in plugs:
+            libc.free(ctypes.c_void_p(plug))
 
 
 def heap_trimmer(slack: int) -> Callable[[], None]:
