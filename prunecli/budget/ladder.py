@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 from prunecli.results import Budget
 
 T = TypeVar("T")
-_AIM = 0.9  # of the limit, since a trial just over it is wasted
+_AIM, _ENOUGH = 0.9, 0.8  # of the limit: a trial just over it is wasted, and one this near it ends the search
 _USUAL_POWER, _POWERS = 0.6, (0.3, 2.5)
 _RETREATS = 3  # trials beyond the plan, while none has kept to the budget
 
@@ -32,7 +32,7 @@ def plan_for(passes: int | None, is_dry_run: bool) -> list[bool]:
     With the ranking, they come to under three runs that have a target."""
     if passes is None:
         return [False] * 7
-    return [True] * 2 if is_dry_run else [True, True, False, False] if passes else [False] * 3
+    return [True] * 2 if is_dry_run else [True, False, False, False] if passes else [False] * 3
 
 
 def climb(
@@ -60,6 +60,8 @@ def climb(
         trials.append(Trial(rung, is_quick, budget))
         best = result if trials[-1].passed else best
         del result
+        if trials[-1].passed and not is_quick and budget.bound >= _ENOUGH * budget.limit:
+            break
     return best, trials
 
 
