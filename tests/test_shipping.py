@@ -99,6 +99,17 @@ def test_the_layer_that_8_bits_ruin_stays_float():
     assert agreement > 92 and report.metrics["agreement"] == pytest.approx(agreement, abs=2)
 
 
+def test_pixels_and_probabilities_in_one_output_both_survive():
+    def decode(m, x):
+        features = m.a(x).relu()
+        return torch.cat([640 * m.boxes(features), m.scores(features).sigmoid()], 1)
+
+    model = Wired(decode, a=nn.Conv2d(3, 16, 3), boxes=nn.Conv2d(16, 4, 1), scores=nn.Conv2d(16, 2, 1))
+    x = samples(24, 3, 8, 8)
+    prunecli.export(model, output="x.onnx", int8=True, calibration=[(row,) for row in x], input_shape=(1, 3, 8, 8))
+    assert relative(run_onnx("x.onnx", x)[0][:, 4:], model(x)[:, 4:]) < 0.05
+
+
 def test_options_that_do_not_apply(cli):
     save(Residual().state_dict())
     call = ("export", "model.pt", *MODEL, "-o")
@@ -143,6 +154,8 @@ def test_a_two_stage_detector():
     x = torch.rand(1, 3, 32, 32)
     found = dict(zip(report.export.outputs, run_onnx("x.onnx", x), strict=True))
     torch.testing.assert_close(found, model(x)[0], atol=1e-3, rtol=1e-3)
+    with pytest.raises(prunecli.InputError, match=r"Name a \.onnx"):
+        prunecli.export(model, output="x.pt2", input_shape=(1, 3, 32, 32))
 
 
 def test_routed_experts():

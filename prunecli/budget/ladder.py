@@ -55,6 +55,7 @@ def climb(
             if lowest >= high:
                 continue
             aim = _AIM / 2 ** max(index + 1 - len(plan), 0)
+            high = lowest + 1 if index + 1 == len(plan) + _RETREATS else high  # the last chance is the safest
             rung = lowest if lowest == high - 1 else min(max(_predicted(trials, error_at, top, aim), lowest), high - 1)
         budget, result = attempt(rung, is_quick)
         trials.append(Trial(rung, is_quick, budget))

@@ -19,7 +19,7 @@ from prunecli.usercode import blame, require_package
 if TYPE_CHECKING:
     from prunecli.models.model import Model
 
-_UNCOUNTED = ("Einsum", "Attention", "MoE", "DeformConv")
+_UNCOUNTED = ("Einsum", "Attention", "MoE")
 _MOST_BYTES = 1 << 30  # that is run unasked
 
 
@@ -72,7 +72,7 @@ def _macs(event: dict[str, Any]) -> int:
         return 0
     if kind == "ConvTranspose":
         return prod(inputs[0]) * prod(inputs[1][1:])
-    if kind in ("Conv", "ConvInteger", "QLinearConv", "FusedConv"):
+    if kind in ("Conv", "ConvInteger", "QLinearConv", "FusedConv", "DeformConv"):
         return prod(outputs[0]) * prod(inputs[3 if kind == "QLinearConv" else 1][1:])
     if kind.endswith("Gemm"):
         return prod(inputs[0]) * outputs[0][-1]

@@ -106,8 +106,12 @@ def _plain(output: Any) -> Any:
 
 
 def capture(model: Model, is_for_onnx: bool, settings: ExportSpec) -> Program:
+    if (is_detector := _is_detector(model)) and not is_for_onnx:
+        raise InputError(
+            "torch.export cannot capture a torchvision detector, which picks boxes by value. Name a .onnx."
+        )
     with keeping_modes(model.module):
-        return (_for_tracing if is_for_onnx and _is_detector(model) else _capture)(model, settings)
+        return (_for_tracing if is_detector else _capture)(model, settings)
 
 
 def capture_at(model: Model, batch: int | None) -> Program:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from prunecli.deploy.onnx_module import Feed
 from prunecli.usercode import require_package
 
 CONVOLUTIONS, PRODUCTS = ("Conv", "ConvTranspose"), ("MatMul", "Gemm")
+_BETWEEN = "Add Mul Concat Relu Clip Sigmoid MaxPool AveragePool GlobalAveragePool Resize".split()  # convolutions
 
 
 class Layer(NamedTuple):
@@ -20,6 +22,7 @@ class Layer(NamedTuple):
     operator: str
     weight: str
     macs: int
+    size: int  # of its weight
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,11 @@ class Recipe:
 
 def layers_of(path: Path, shapes: Sequence[Shape]) -> list[Layer]:
     graph, macs = require_package("onnx", "onnx").load(path, load_external_data=False).graph, macs_by_node(path, shapes)
-    stored = {tensor.name for tensor in graph.initializer}
+    stored = {tensor.name: prod(tensor.dims) for tensor in graph.initializer}
     return [
-        Layer(node.name, node.op_type, node.input[1], macs[node.op_type, node.name])
+        Layer(node.name, node.op_type, node.input[1], macs[node.op_type, node.name], stored[node.input[1]])
         for node in graph.node
-        if node.op_type in (*CONVOLUTIONS, *PRODUCTS, "LSTM") and node.input[1] in stored
+        if _is_layer(node, stored)
     ]
 
 
@@ -57,12 +60,13 @@ def quantize(
     model = onnx.load(source, load_external_data=False)
     stored = {tensor.name for tensor in model.graph.initializer}
     attention = [node.name for node in model.graph.node if node.op_type == "MatMul" and node.input[1] not in stored]
+    spared = [*attention, *_decoding(model.graph, stored, spared), *spared, *(f"{name}_MatMul" for name in spared)]
     options: dict[str, Any] = {
         "per_channel": True,
         # x86 without VNNI adds pairs of products in 16 bits, which 8-bit weights would overflow.
         "reduce_range": True,
         "weight_type": library.QuantType.QInt8,  # symmetric, so that a zero stays one
-        "nodes_to_exclude": [*attention, *spared, *(f"{name}_MatMul" for name in spared)],
+        "nodes_to_exclude": spared,
         "use_external_data_format": data_path(source).exists(),
     }
     data_path(target).unlink(missing_ok=True)  # the quantizer would append to it
@@ -74,26 +78,29 @@ def quantize(
     return onnx.load(target, load_external_data=False)
 
 
+def _decoding(graph: Any, stored: Collection[str], spared: Collection[str]) -> list[str]:
+    """The nodes after the last layers. A detector joins pixels and probabilities there, which no one scale can hold."""
+    read, after = set[str](), []
+    for node in reversed(graph.node):
+        if (_is_layer(node, stored) and node.name not in spared) or read.intersection(node.output):
+            read.update(node.input)
+        else:
+            after.append(node.name)
+    return after
+
+
+def _is_layer(node: Any, stored: Collection[str]) -> bool:
+    return node.op_type in (*CONVOLUTIONS, *PRODUCTS, "LSTM") and node.input[1] in stored
+
+
 def _static_options(library: Any, recipe: Recipe) -> Mapping[str, Any]:
     # The mean of the batches' ranges clips the rarest values.
-    extra: dict[str, Any] = {"CalibMovingAverage": True, "CalibMaxIntermediateOutputs": None}
+    extra: dict[str, Any] = {"CalibMovingAverage": True}
     extra |= {"ActivationSymmetric": True, "QuantizeBias": False} if recipe.is_sparse else {}
     # A transformer's residual stream has outliers that 8 bits cannot hold, so only its layers' inputs are quantized.
     extra |= {} if recipe.is_convolutional else {"OpTypesToExcludeOutputQuantization": list(recipe.operators)}
-    between = [
-        "Add",
-        "Concat",
-        "Relu",
-        "Clip",
-        "MaxPool",
-        "AveragePool",
-        "GlobalAveragePool",
-        "Resize",
-        "Mul",
-        "Sigmoid",
-    ]
     return {
-        "op_types_to_quantize": [*recipe.operators, *between * recipe.is_convolutional],
+        "op_types_to_quantize": [*recipe.operators, *_BETWEEN * recipe.is_convolutional],
         "activation_type": library.QuantType.QInt8 if recipe.is_sparse else library.QuantType.QUInt8,
         "extra_options": extra,
     }

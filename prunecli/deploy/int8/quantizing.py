@@ -7,9 +7,6 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-import torch
-
 from prunecli.budget.ladder import climb
 from prunecli.calibrate.calibration import calibration_data, computing, open_spill
 from prunecli.calibrate.effort import EFFORTS
@@ -17,7 +14,7 @@ from prunecli.calibrate.samples import draw, inputs_of
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.config.schema import ExportSpec
 from prunecli.data.source import in_order, own_randomness, shuffled
-from prunecli.deploy.failures import exporting
+from prunecli.deploy.int8.distance import outputs_of, squared_error
 from prunecli.deploy.int8.quantizer import CONVOLUTIONS, Layer, Recipe, layers_of, quantize
 from prunecli.deploy.int8.sensitivity import squared_errors
 from prunecli.deploy.latency import Stopwatch
@@ -37,6 +34,7 @@ _SAMPLES = 96  # every third batch is held out
 # Without --max-drop, how far the outputs may be from the float model's. Noise gives small outputs, and so large errors.
 _MOST_ERROR, _MOST_ON_NOISE = 0.25, 0.75
 _TRIALS = 5
+_NEGLIGIBLE = 3e-4  # of both the MACs and the weights. Such a layer gains nothing, and is often a delicate one
 
 
 class Outcome(NamedTuple):
@@ -70,7 +68,9 @@ class Quantizing:
 
     def run(self, source: Path, target: Path) -> Outcome:
         """All layers are tried first. If that loses too much, the most sensitive for their work stay float."""
-        recipe, layers = self._recipe(layers_of(source, self.program.usual_shapes))
+        recipe, every = self._recipe(layers_of(source, self.program.usual_shapes))
+        macs, size = sum(own.macs for own in every), sum(own.size for own in every)
+        layers = [own for own in every if own.macs > _NEGLIGIBLE * macs or own.size > _NEGLIGIBLE * size]
         exact, limit = OnnxModule(source, self.manifest.model), self.job.settings.max_drop
         real = self.samples[::3] or self._from_val()
         held, most = (
@@ -78,20 +78,22 @@ class Quantizing:
             _MOST_ERROR if real else _MOST_ON_NOISE,
         )
         fit = [own for index, own in enumerate(self.samples) if index % 3] or self.samples
-        wanted = [_flat(exact, own) for own in held]
 
         def feeds(batches: Sequence[Inputs]) -> Iterator[Feed]:
             return (feed for own in batches for feed, _ in exact.feeds(own))
 
+        wanted = outputs_of(exact.session, exact.output_keys, feeds(held))
+
         @cache
         def ranked() -> list[tuple[Layer, float]]:
-            errors = squared_errors(source, layers, list(feeds(held[:1])), self.job.quiet)
+            errors = squared_errors(source, layers, exact.output_keys, list(feeds(held[:1])), self.job.quiet)
             return sorted(zip(layers, errors, strict=True), key=lambda own: own[1] / (own[0].macs + 1))
 
         @cache
         def write(rung: int) -> Quantized:
             write.cache_clear()  # only the last is on disk
-            spared = [layer for layer, _ in ranked()[rung:]] if rung < len(layers) else []
+            chosen = {layer for layer, _ in ranked()[:rung]} if rung < len(layers) else set(layers)
+            spared = [layer for layer in every if layer not in chosen]
             with progress("Quantizing", 1, self.job.quiet):
                 graph = quantize(source, target, recipe, lambda: feeds(fit), [layer.node for layer in spared])
             save_marked(graph, target, self.manifest)
@@ -99,7 +101,7 @@ class Quantizing:
 
         def attempt(rung: int, is_quick: bool) -> tuple[Budget, Outcome]:
             quantized, module = write(rung), OnnxModule(target, self.manifest.model).standing_for(self.model.module)
-            error = _error([_flat(module, own) for own in held], wanted)
+            error = squared_error(outputs_of(module.session, exact.output_keys, feeds(held)), wanted) ** 0.5
             if limit is None or self.comparison is None:
                 return Budget(most, error, 0), Outcome(quantized, error, None, None)
             metrics, budget = self.comparison.against(module, limit)
@@ -115,7 +117,8 @@ class Quantizing:
         write(outcome.quantized.layers)
         stopwatch = Stopwatch("onnxruntime", cores(), shapes=self.program.usual_shapes)
         latency = stopwatch.latency([stopwatch.ready(path, self.job.resources) for path in (target, source)], 0.5)
-        return outcome._replace(latency=latency, notes=tuple(self._notes(outcome, recipe, latency)))
+        is_guarded = limit is None and len(trials) > 1
+        return outcome._replace(latency=latency, notes=tuple(_notes(is_guarded, recipe, latency)))
 
     def _from_val(self) -> list[Inputs]:
         if self.comparison is None or self.comparison.evaluator.metric:  # only that knows how to read its batches
@@ -137,29 +140,14 @@ class Quantizing:
             raise InputError("The graph has no Linear layer or convolution with a stored weight. Drop --int8.")
         return recipe, layers
 
-    def _notes(self, outcome: Outcome, recipe: Recipe, latency: Latency) -> Iterator[str]:
-        if outcome.quantized.float_layers and outcome.budget is None:
-            yield "Some layers stay float, or the outputs would be far off. --max-drop sets a budget of your own."
-        if recipe.is_sparse and not recipe.is_static:
-            yield "TensorRT takes only static ranges. Add --calibration for those."
-        if (latency.speedup or 1) < 1 and not recipe.is_sparse:
-            yield "int8 is no faster than float here, so it only saves room."
 
-
-def _flat(module: OnnxModule, inputs: Inputs) -> list[torch.Tensor]:
-    with exporting("ONNX Runtime", "cannot run the model"):
-        runs = [module.session.run(None, feed) for feed, _ in module.feeds(inputs)]
-    return [torch.from_numpy(np.asarray(output)) for run in runs for output in run]
-
-
-def _error(actual: Sequence[Sequence[torch.Tensor]], wanted: Sequence[Sequence[torch.Tensor]]) -> float:
-    """Over all the outputs that can be compared."""
-    pairs = [pair for own in zip(actual, wanted, strict=True) for pair in zip(*own, strict=True)]
-    pairs = [(a[b.isfinite()], b[b.isfinite()]) for a, b in pairs if a.shape == b.shape and b.is_floating_point()]
-    lost, whole = (
-        sum(float(own.square().sum()) for own in side) for side in ([a - b for a, b in pairs], [b for _, b in pairs])
-    )
-    return float(np.nan_to_num((lost / max(whole, 1e-30)) ** 0.5, nan=np.inf))
+def _notes(is_guarded: bool, recipe: Recipe, latency: Latency) -> Iterator[str]:
+    if is_guarded:
+        yield "Some layers stay float, or the outputs would be far off. --max-drop sets a budget of your own."
+    if recipe.is_sparse and not recipe.is_static:
+        yield "TensorRT takes only static ranges. Add --calibration for those."
+    if (latency.speedup or 1) < 1 and not recipe.is_sparse:
+        yield "int8 is no faster than float here, so it only saves room."
 
 
 def _out_of_reach(nearest: Budget, limit: float | None) -> str:

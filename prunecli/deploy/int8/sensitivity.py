@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from prunecli.deploy.int8.distance import outputs_of, squared_error
 from prunecli.deploy.int8.quantizer import Layer
 from prunecli.deploy.onnx_module import Feed
 from prunecli.deploy.runtime import open_session
@@ -18,8 +19,10 @@ from prunecli.usercode import require_package
 _SWITCH, _LEVELS = "quantized_layer", 64
 
 
-def squared_errors(source: Path, layers: Sequence[Layer], feeds: Sequence[Feed], quiet: bool) -> list[float]:
-    """Relative, for each layer. A file is written beside `source`."""
+def squared_errors(
+    source: Path, layers: Sequence[Layer], keys: Sequence[str], feeds: Sequence[Feed], quiet: bool
+) -> list[float]:
+    """Relative, for each layer. `keys` name the outputs. A file is written beside `source`."""
     onnx = require_package("onnx", "onnx")
     model, numbers = onnx.load(source), {layer.node: number for number, layer in enumerate(layers)}
     weights, nodes = {tensor.name: tensor for tensor in model.graph.initializer}, []
@@ -37,21 +40,14 @@ def squared_errors(source: Path, layers: Sequence[Layer], feeds: Sequence[Feed],
     session = open_session(path, None, "cpu")
 
     def outputs(number: int) -> list[Any]:
-        made = (session.run(None, feed | {_SWITCH: np.array(number, np.int64)}) for feed in feeds)
-        return [output for own in made for output in own if output.dtype.kind == "f"]
+        return outputs_of(session, keys, (feed | {_SWITCH: np.array(number, np.int64)} for feed in feeds))
 
     exact, errors = outputs(-1), []
     with progress("Trying each layer", len(layers), quiet) as advance:
         for number in range(len(layers)):
-            errors.append(float(np.mean(list(map(_squared_error, outputs(number), exact)))))
+            errors.append(squared_error(outputs(number), exact))
             advance(1)
     return errors
-
-
-def _squared_error(actual: Any, wanted: Any) -> float:
-    if actual.shape != wanted.shape:  # a detector has found other boxes
-        return 1.0
-    return float(np.nan_to_num(np.square(actual - wanted).sum() / max(np.square(wanted).sum(), 1e-30), nan=1))
 
 
 def _rounded(weight: Any, node: Any) -> Any:
