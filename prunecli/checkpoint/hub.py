@@ -47,6 +47,7 @@ def download(reference: str, quiet: bool) -> tuple[Path, dict[str, str]]:
                 allow_patterns=[glob.escape(inside + name) for name in wanted if is_online],
                 local_files_only=not is_online,
                 tqdm_class=Bar,
+                max_workers=1,  # on the listing's connection: httpcore2 2.19 cannot open one under a very long timeout
             ),
             inside,
         )
