@@ -17,7 +17,8 @@ from prunecli.checkpoint.manifest import Manifest
 from prunecli.config.schema import ExportSpec
 from prunecli.config.values import name_list
 from prunecli.deploy.failures import exporting
-from prunecli.deploy.program import WRAPPED, Plain, Program, Tensors
+from prunecli.deploy.plain import WRAPPED, Plain
+from prunecli.deploy.program import Program, Tensors
 from prunecli.deploy.runtime import open_session
 from prunecli.errors import InputError, PruneError, some_of
 from prunecli.models.adapters.huggingface import is_hugging_face

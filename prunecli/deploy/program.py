@@ -1,7 +1,7 @@
 """A model as a `torch.export` program with a dynamic batch, which runs without the model's code."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,17 +14,16 @@ from prunecli.checkpoint.tensor import Shape
 from prunecli.config.schema import ExportSpec
 from prunecli.deploy import examples
 from prunecli.deploy.failures import exporting
+from prunecli.deploy.plain import Plain, as_builtins
 from prunecli.errors import InputError, PruneError, raise_if_exhausted, trying
 from prunecli.graph.trace import inference
 from prunecli.models.calling import keeping_modes
-from prunecli.models.inputs import Inputs, map_tensors, tensors_in
+from prunecli.models.inputs import Inputs, tensors_in
 from prunecli.models.model import Model
-from prunecli.models.pooling import Pooling
 from prunecli.models.resize import assigned
 from prunecli.usercode import blame
 
 Tensors = tuple[torch.Tensor, ...]
-WRAPPED = "wrapped_model."  # what `Plain` puts before the weights' names
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _AXES = {3: ("channels", "length"), 4: ("channels", "height", "width"), 5: ("channels", "depth", "height", "width")}
 
@@ -50,59 +49,6 @@ class Program:
     def weights(self) -> dict[str, Any]:
         exported = self.exported
         return exported.state_dict() if isinstance(exported, Plain) else {**exported.state_dict, **exported.constants}
-
-
-class Plain(nn.Module):
-    """Takes only tensors, by position, and returns them in builtin containers."""
-
-    def __init__(self, model: nn.Module, example: Inputs, pooling: Pooling | None) -> None:
-        super().__init__()
-        self.pooling = pooling
-        self.wrapped_model = model
-        self.count, self.keys = len(example.args), list(example.kwargs)
-        self.constants = [None if _has_tensors(value) else value for value in _flat(example)]
-        self.layouts = [_layout(value) for value in _flat(example)]
-
-    def forward(self, *tensors: torch.Tensor) -> Any:
-        given = iter(tensors)
-        values = [
-            _filled(layout, given) if layout else constant
-            for layout, constant in zip(self.layouts, self.constants, strict=True)
-        ]
-        keywords: dict[str, Any] = dict(zip(self.keys, values[self.count :], strict=True))
-        output = _plain(self.wrapped_model(*values[: self.count], **keywords))
-        if self.pooling and "attention_mask" in keywords:
-            output["sentence_embedding"] = self.pooling(output["last_hidden_state"], keywords["attention_mask"])
-        return output
-
-
-def _flat(inputs: Inputs) -> list[Any]:
-    return [*inputs.args, *inputs.kwargs.values()]
-
-
-def _has_tensors(value: Any) -> bool:
-    return next(tensors_in(value), None) is not None
-
-
-def _layout(value: Any) -> Any:
-    """The value with `...` for each tensor; None if it has none."""
-    return map_tensors(value, lambda tensor: ...) if _has_tensors(value) else None  # type: ignore[arg-type, return-value]
-
-
-def _filled(layout: Any, tensors: Iterator[torch.Tensor]) -> Any:
-    if isinstance(layout, Mapping):
-        return {key: _filled(item, tensors) for key, item in layout.items()}
-    if type(layout) in (list, tuple):
-        return type(layout)(_filled(item, tensors) for item in layout)
-    return next(tensors) if layout is ... else layout
-
-
-def _plain(output: Any) -> Any:
-    if isinstance(output, Mapping):
-        return {key: _plain(value) for key, value in output.items() if _has_tensors(value)}
-    if isinstance(output, list | tuple):
-        return (list if isinstance(output, list) else tuple)(_plain(value) for value in output if _has_tensors(value))
-    return output if isinstance(output, torch.Tensor) else tuple(tensors_in(output))
 
 
 def capture(model: Model, is_for_onnx: bool, settings: ExportSpec) -> Program:
@@ -133,8 +79,10 @@ def capture_at(model: Model, batch: int | None) -> Program:
 
 
 def _is_detector(model: Model) -> bool:
-    """These pick boxes by value. Their code has a path of its own for ONNX's tracer, and none for `torch.export`."""
-    return any(type(own).__module__.startswith("torchvision.models.detection") for own in model.module.modules())
+    """torchvision's pick boxes by value, and have a path for ONNX's tracer. That would not notice a branch
+    in anyone else's forward."""
+    is_torchvisions = type(model.module).forward.__module__.startswith("torchvision.models.detection")
+    return is_torchvisions and model.info.detector is not None
 
 
 def _case(plain: Plain, inputs: Inputs) -> Case:
@@ -215,7 +163,7 @@ def _capture(model: Model, settings: ExportSpec) -> Program:
         cases += map(
             case, examples.real_pairs(tokenizer, example, has_fixed_length or not shorter) if runs_at_any else ()
         )
-    output_names = [str(name) for name in _plain(output)] if isinstance(output, Mapping) else []
+    output_names = [str(name) for name in as_builtins(output)] if isinstance(output, Mapping) else []
     output_names += ["sentence_embedding"] * (len(output_names) == len(cases[0].outputs) - 1 and bool(plain.pooling))
     output_names = _names(output_names, "output", len(cases[0].outputs))
     usual = _usual_shapes(model, cases[0], fixed)
@@ -263,7 +211,7 @@ def largest_error(cases: Sequence[Case], run: Any, runtime: str) -> float:
         with exporting(runtime, "cannot run the export"), inference():
             outputs = list(tensors_in(run(*(tensor.clone() for tensor in case.inputs))))
         for actual, expected in zip(outputs, case.outputs, strict=False):
-            error = relative_error(actual.cpu(), expected.cpu())
+            error = _error(actual.cpu(), expected.cpu())
             if not error <= _TOLERANCES.get(expected.dtype, 2e-3 if expected.is_cpu else 2e-2) or len(outputs) != len(
                 case.outputs
             ):
@@ -276,7 +224,7 @@ def largest_error(cases: Sequence[Case], run: Any, runtime: str) -> float:
     return largest
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     if actual.shape != expected.shape or not torch.equal(actual.isfinite(), expected.isfinite()):
         return float("inf")
     actual, expected = (tensor.double().nan_to_num(0, 0, 0) for tensor in (actual, expected))

@@ -47,12 +47,8 @@ def check_lines(report: Report, width: int = 80) -> list[str]:
 
 
 def _frontier(report: Report, width: int) -> list[str]:
-    sheet = frontier_sheet(report.frontier)
-    return (
-        columns([list(map(printable, row)) for row in sheet], ">" * (len(sheet[0]) - 1) + "<", width, True)
-        if sheet
-        else []
-    )
+    rows = [list(map(printable, row)) for row in frontier_sheet(report.frontier)]
+    return columns(rows, ">" * (len(rows[0]) - 1) + "<", width, True) if rows else []
 
 
 def _tensor_table(report: Report, width: int, verbose: bool) -> list[str]:

@@ -73,10 +73,7 @@ class Quantizing:
         layers = [own for own in every if own.macs > _NEGLIGIBLE * macs or own.size > _NEGLIGIBLE * size]
         exact, limit = OnnxModule(source, self.manifest.model), self.job.settings.max_drop
         real = self.samples[::3] or self._from_val()
-        held, most = (
-            real or [Inputs(case.inputs) for case in self.program.cases],
-            _MOST_ERROR if real else _MOST_ON_NOISE,
-        )
+        held = real or [Inputs(case.inputs) for case in self.program.cases]
         fit = [own for index, own in enumerate(self.samples) if index % 3] or self.samples
 
         def feeds(batches: Sequence[Inputs]) -> Iterator[Feed]:
@@ -103,7 +100,7 @@ class Quantizing:
             quantized, module = write(rung), OnnxModule(target, self.manifest.model).standing_for(self.model.module)
             error = squared_error(outputs_of(module.session, exact.output_keys, feeds(held)), wanted) ** 0.5
             if limit is None or self.comparison is None:
-                return Budget(most, error, 0), Outcome(quantized, error, None, None)
+                return Budget(_MOST_ERROR if real else _MOST_ON_NOISE, error, 0), Outcome(quantized, error, None, None)
             metrics, budget = self.comparison.against(module, limit)
             return budget, Outcome(quantized, error, metrics, replace(budget, left_alone=quantized.float_layers))
 

@@ -15,7 +15,7 @@ from prunecli.usercode import require_package
 
 
 def describe(info: ModelInfo, module: nn.Module, reference: str | None, config: Mapping[str, Any]) -> ModelInfo | None:
-    is_detector = any(base.__module__.startswith("torchvision.models.detection") for base in type(module).__mro__)
+    is_detector = type(module).forward.__module__.startswith("torchvision.models.detection")
     if not (reference and reference.startswith("torchvision:")):
         with suppress(AttributeError):  # one that the user has put together, perhaps with a head of their own
             return _as_detector(info, module) if is_detector else None
