@@ -94,6 +94,17 @@ def test_a_classifier_keeps_its_confidence():
     assert divergence(1) < min(divergence(0.85), divergence(1.15))
 
 
+def test_errors_that_a_global_pool_adds_up_cost_more_than_those_it_averages_out():
+    """Two branches carry signals of one size. The first's is the same at every position, and the second's is not."""
+    dense = Wired(
+        lambda m, x: (m.c(m.a(x[:, :16]).relu()) + m.d(m.b(x[:, 16:]).relu())).mean((2, 3)),
+        **{name: nn.Conv2d(16, 16, 1) for name in "abcd"},
+    )
+    x = torch.cat([torch.randn(256, 16, 1, 1).expand(-1, -1, 16, 16), torch.randn(256, 16, 16, 16)], 1)
+    prunecli.slim(dense, keep=0.6, calibration=[(row,) for row in x], effort="fast")
+    assert dense.a.out_channels >= 14 > 6 >= dense.b.out_channels
+
+
 def loaded(path):
     return prunecli.load(path, model=Residual())
 

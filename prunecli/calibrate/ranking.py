@@ -1,7 +1,7 @@
 """Each channel's error curve: the error that removing it leaves in the model's output, once its readers are refitted.
 
 `layerwise/obs.py` gives a layer's own error, with each output weighted by `sensitivity.py`. That treats positions as
-independent, and is fitted to the samples. So each curve is then scaled to a measurement on samples that were held out.
+independent, and is fitted to the samples. So each curve is then scaled to measurements on samples that were held out.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from prunecli.calibrate.calibration import Context, computing
 from prunecli.calibrate.forward.activations import Activations, Rows
 from prunecli.calibrate.forward.events import Entry, Exit, Use, input_axis
-from prunecli.calibrate.forward.im2col import arranged
+from prunecli.calibrate.forward.im2col import arranged, row_count, rows_of
 from prunecli.calibrate.forward.lockstep import Lockstep, advance
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
 from prunecli.calibrate.layerwise.hessian import LATE_VIT_RIDGE, USUAL, Hessian, measure_inputs
@@ -32,6 +32,9 @@ from prunecli.progress import progress
 from prunecli.usercode import blame
 
 _PROBED_SAMPLES = 64
+# A convolution's measured error is mostly a few times the predicted one, and is repaired further on. Just before a
+# global pool it is hundreds of times that, and stays. So a share of it is added.
+_COHERENT = 0.1
 
 
 class DenseLayer(NamedTuple):
@@ -66,24 +69,28 @@ def removal_errors(
     def read(layer: DenseLayer, axis: Axis, weights: torch.Tensor, reading: Sequence[Group]) -> None:
         use, hessian, weights = layer.use, layer.hessian, weights * layer.hessian.scale
         inverse = torch.cholesky_inverse(hessian.factor(0.0)).mT if hessian.moments.gram.ndim == 3 else None
-        gradients = probed.gradients.get(use.name, ()) if graph.trace.products else ()
-        is_probed = [g.shape[:-1] for g in gradients] == [batch.pruned.x.shape[:-1] for batch in layer.held]
-        if inverse is not None and layer.held_rows is not None and not is_probed:
-            weights = weights * _optimism(hessian, inverse, weights, layer.held_rows) ** 0.5
+        gradients = probed.gradients.get(use.name, ()) if graph.trace.products or use.convolution else ()
+        rows = [row_count(batch.pruned.x, batch.pruned.convolution) for batch in layer.held]
+        is_probed = [own.shape[:-1].numel() for own in gradients] == rows
+        by_rows = 1.0
+        if inverse is not None and layer.held_rows is not None and (use.convolution or not is_probed):
+            by_rows = _optimism(hessian, inverse, weights, layer.held_rows)
         for group in reading:
             columns = _columns(graph, group, axis, arranged(use.weight, use.convolution).shape).to(runner.device)
             if inverse is None:  # too wide to refit
                 fixed[group] += weights.square().sum((0, 1))[columns].sum(1)
                 continue
-            reader = reader_of(inverse, weights, columns.flatten())
+            reader, scale = reader_of(inverse, weights, columns.flatten()), by_rows
             if is_probed and gradients:
                 gone, predicted = cheaper_half(reader, len(columns))
                 sizes = map(size_of, context.samples.held)
-                errors = _errors_without(layer, inverse[0], columns.flatten()[gone])
+                errors = _errors_without(layer, inverse, columns.flatten()[gone], gradients)
                 measured = sum(
                     first_order_error(*own, is_long_text) for own in zip(gradients, errors, sizes, strict=True)
                 )
-                reader.weights.mul_((measured / predicted) ** 0.5 if predicted > 0 else 1)
+                ratio = measured / predicted if predicted > 0 else 1
+                scale = by_rows + _COHERENT * ratio if use.convolution else ratio
+            reader.weights.mul_(scale**0.5)
             readers[group].append(reader)
 
     with (
@@ -95,7 +102,9 @@ def removal_errors(
         with blame(f"Running the model on {context.samples.name}"):
             has_logits = graph.trace.products and context.prediction != "unknown"
             prediction = context.prediction if has_logits else None
-            probed = sensitivities(pair, context.samples.held, names, removable, prediction, seed)
+            probed = sensitivities(
+                pair, context.samples.held, names, removable, prediction, seed, context.samples.spill
+            )
         for layer in dense_layers(pair, context, names, stacks, seed):
             use, weights, tensor = layer.use, layer.weights, pair.dense_tensors[layer.use.name]
             axis, own = Axis(use.name, cast(int, input_axis(tensor, use))), probed.layers.get((use.name, use.start))
@@ -160,12 +169,16 @@ def dense_layers(
             advance(here)
 
 
-def _errors_without(layer: DenseLayer, inverse: torch.Tensor, gone: torch.Tensor) -> Iterator[torch.Tensor]:
+def _errors_without(
+    layer: DenseLayer, inverse: torch.Tensor, gone: torch.Tensor, like: Sequence[torch.Tensor]
+) -> Iterator[torch.Tensor]:
     """Of the layer's outputs for each held-out batch, once it is refitted without the columns S: X K_S K_SS⁻¹ W_Sᵀ."""
-    scale, mean = layer.hessian.scale[0, 0], layer.hessian.moments.mean[0, 0]
-    lost = torch.linalg.solve(inverse[gone[:, None], gone], (layer.weights[0] * scale).T[gone])
-    change = inverse[:, gone] @ lost / scale[:, None]
-    return ((batch.pruned.x.float() - mean) @ change for batch in layer.held)
+    scale, mean = layer.hessian.scale, layer.hessian.moments.mean
+    lost = torch.linalg.solve(inverse[:, gone[:, None], gone], (layer.weights * scale).mT[:, gone])
+    change = inverse[:, :, gone] @ lost / scale.mT
+    for (use, *_), output in zip(layer.held, like, strict=True):
+        rows = rows_of(use.x, use.convolution, None).flatten(2).float()
+        yield (rows @ change - mean @ change).transpose(0, 1).reshape(output.shape)
 
 
 def _mean_square(hessian: Hessian, weights: torch.Tensor) -> float:

@@ -15,6 +15,7 @@ import torch
 from prunecli.calibrate.agreement import Prediction
 from prunecli.calibrate.forward.events import Use, Watcher, announcing
 from prunecli.calibrate.forward.pair import ModelPair, read_values
+from prunecli.calibrate.forward.spill import Spill
 from prunecli.calibrate.gradient.losses import floats_in
 from prunecli.calibrate.samples import size_of
 from prunecli.models.inputs import Inputs, tensors_in
@@ -26,7 +27,7 @@ _TEMPERATURE = 2.0  # at 1, a classifier's few uncertain samples would be all th
 
 class Sensitivities(NamedTuple):
     layers: Mapping[tuple[str, float], torch.Tensor]  # by weight and where in it a layer starts, Σg² [outputs]
-    gradients: Mapping[str, Sequence[torch.Tensor]]  # g itself for each batch, of the layers that read tokens
+    gradients: Mapping[str, Sequence[torch.Tensor]]  # g itself for each batch, with its channels last
     modules: Mapping[str, float]  # by block or branch, the error from losing what it adds to the stream
 
 
@@ -37,8 +38,10 @@ def sensitivities(
     removable: Mapping[str, Removal],
     prediction: Prediction,
     seed: int,
+    spill: Spill | None = None,
 ) -> Sensitivities:
-    probe, generator = _Probe(pair, names), torch.Generator().manual_seed(seed)
+    """A convolution's g is as large as its output, and is kept only if there is a `spill` to take it."""
+    probe, generator = _Probe(pair, names, spill), torch.Generator().manual_seed(seed)
     with ExitStack() as hooks:
         hooks.enter_context(announcing(pair.dense, pair.model.info))
         for path, removal in removable.items():
@@ -98,11 +101,11 @@ def _rereading(pair: ModelPair) -> torch.autograd.graph.saved_tensors_hooks:
 
 
 class _Probe(Watcher):
-    def __init__(self, pair: ModelPair, wanted: Collection[str]) -> None:
+    def __init__(self, pair: ModelPair, wanted: Collection[str], spill: Spill | None) -> None:
         super().__init__(pair.dense, pair.follow)
         self.wanted, self.is_long_text = wanted, pair.model.info.task == "language"
         self.anchor = torch.zeros((), device=pair.runner.device, requires_grad=True)  # for gradients to flow to
-        self.samples = 1
+        self.samples, self.spill = 1, spill
         self.sums: dict[tuple[str, float], torch.Tensor] = {}
         self.gradients: dict[str, list[torch.Tensor]] = {}
         self.modules: dict[str, float] = {}
@@ -110,8 +113,9 @@ class _Probe(Watcher):
     def tracked(self, use: Use, output: torch.Tensor) -> torch.Tensor:
         if use.name not in self.wanted:
             return output
-        reads_tokens = not (use.convolution or use.is_routed) and output.shape[:-1] == use.x.shape[:-1]
-        return self._hooked(output, partial(self._add, use.name, use.start, 1 if use.convolution else -1, reads_tokens))
+        is_kept = bool(self.spill) if use.convolution else output.shape[:-1] == use.x.shape[:-1]
+        add = partial(self._add, use.name, use.start, 1 if use.convolution else -1, is_kept and not use.is_routed)
+        return self._hooked(output, add)
 
     def leave(self, path: str, kind: str, module: Any, args: Any, kwargs: Any, output: Any) -> Any:
         x: Any = first_input(args, kwargs)
@@ -138,4 +142,9 @@ class _Probe(Watcher):
             squares + earlier if earlier is not None and earlier.shape == squares.shape else squares
         )
         if is_kept:
-            self.gradients.setdefault(name, []).append(gradient.bfloat16())
+            own = gradient.movedim(channel_axis, -1).to(
+                torch.bfloat16, memory_format=torch.contiguous_format, copy=True
+            )
+            if self.spill and own.is_cpu and channel_axis == 1:
+                self.spill.move([own])
+            self.gradients.setdefault(name, []).append(own)
