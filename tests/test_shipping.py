@@ -99,6 +99,16 @@ def test_the_layer_that_8_bits_ruin_stays_float():
     assert agreement > 92 and report.metrics["agreement"] == pytest.approx(agreement, abs=2)
 
 
+def test_an_offset_on_all_scores_hides_no_harm():
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8))
+    model.num_classes, x = 8, samples(96, 32)
+    with torch.no_grad():  # one input of the second layer is huge, and is ignored
+        model[0].bias[0], model[2].weight[:, 0] = 1000, 0
+        model[4].bias.fill_(-100), model[4].weight.mul_(20)
+    prunecli.export(model, output="x.onnx", int8=True, calibration=[(row,) for row in x], input_shape=(1, 32))
+    assert F.kl_div(run_onnx("x.onnx", x)[0].log_softmax(1), model(x).softmax(1), reduction="batchmean") < 0.06
+
+
 def test_pixels_and_probabilities_in_one_output_both_survive():
     def decode(m, x):
         features = m.a(x).relu()

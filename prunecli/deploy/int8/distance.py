@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from prunecli.deploy.failures import exporting
+from prunecli.training.tasks.task import divergence
 
 _DETECTIONS = 16
 
@@ -18,6 +20,15 @@ def outputs_of(session: Any, keys: Sequence[str], feeds: Iterable[Mapping[str, A
         best = (-np.sort(-own, None)[:_DETECTIONS] for key, own in made if key.startswith("scores"))
         return [np.pad(own, (0, _DETECTIONS - len(own))) for own in best]
     return [own for _, own in made if own.dtype.kind == "f"]
+
+
+def harm(actual: Sequence[Any], wanted: Sequence[Any], are_scores: bool) -> float:
+    """A classifier's scores may share so large an offset that no relative error shows a changed prediction."""
+    pairs = [
+        (a, b) for a, b in zip(actual, wanted, strict=True) if are_scores and a.shape == b.shape and b.ndim in (2, 3)
+    ]
+    divergences = [float(divergence(*(torch.from_numpy(own).flatten(0, -2) for own in pair), 1.0)) for pair in pairs]
+    return max(squared_error(actual, wanted), float(np.nan_to_num(np.mean(divergences or [0]))))
 
 
 def squared_error(actual: Sequence[Any], wanted: Sequence[Any]) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from prunecli.calibrate.samples import draw, inputs_of
 from prunecli.checkpoint.manifest import Manifest
 from prunecli.config.schema import ExportSpec
 from prunecli.data.source import in_order, own_randomness, shuffled
-from prunecli.deploy.int8.distance import outputs_of, squared_error
+from prunecli.deploy.int8.distance import harm, outputs_of, squared_error
 from prunecli.deploy.int8.quantizer import CONVOLUTIONS, Layer, Recipe, layers_of, quantize
-from prunecli.deploy.int8.sensitivity import squared_errors
+from prunecli.deploy.int8.sensitivity import layer_errors
 from prunecli.deploy.latency import Stopwatch
 from prunecli.deploy.onnx_model import save_marked
 from prunecli.deploy.onnx_module import Feed, OnnxModule
@@ -31,7 +31,7 @@ from prunecli.training.validation import Comparison
 from prunecli.workers import cores
 
 _SAMPLES = 96  # every third batch is held out
-# Without --max-drop, how far the outputs may be from the float model's. Noise gives small outputs, and so large errors.
+# Without --max-drop, the limit on the outputs' relative error and on the root of their KL. Noise has large errors.
 _MOST_ERROR, _MOST_ON_NOISE = 0.25, 0.75
 _TRIALS = 5
 _NEGLIGIBLE = 3e-4  # of both the MACs and the weights. Such a layer gains nothing, and is often a delicate one
@@ -79,11 +79,12 @@ class Quantizing:
         def feeds(batches: Sequence[Inputs]) -> Iterator[Feed]:
             return (feed for own in batches for feed, _ in exact.feeds(own))
 
-        wanted = outputs_of(exact.session, exact.output_keys, feeds(held))
+        wanted, info = outputs_of(exact.session, exact.output_keys, feeds(held)), self.model.info
+        distance = partial(harm, are_scores=info.task in ("classification", "language") and not info.is_multi_label)
 
         @cache
         def ranked() -> list[tuple[Layer, float]]:
-            errors = squared_errors(source, layers, exact.output_keys, list(feeds(held[:1])), self.job.quiet)
+            errors = layer_errors(source, layers, exact.output_keys, list(feeds(held[:1])), distance, self.job.quiet)
             return sorted(zip(layers, errors, strict=True), key=lambda own: own[1] / (own[0].macs + 1))
 
         @cache
@@ -98,9 +99,10 @@ class Quantizing:
 
         def attempt(rung: int, is_quick: bool) -> tuple[Budget, Outcome]:
             quantized, module = write(rung), OnnxModule(target, self.manifest.model).standing_for(self.model.module)
-            error = squared_error(outputs_of(module.session, exact.output_keys, feeds(held)), wanted) ** 0.5
+            actual = outputs_of(module.session, exact.output_keys, feeds(held))
+            error, most = squared_error(actual, wanted) ** 0.5, _MOST_ERROR if real else _MOST_ON_NOISE
             if limit is None or self.comparison is None:
-                return Budget(_MOST_ERROR if real else _MOST_ON_NOISE, error, 0), Outcome(quantized, error, None, None)
+                return Budget(most, distance(actual, wanted) ** 0.5, 0), Outcome(quantized, error, None, None)
             metrics, budget = self.comparison.against(module, limit)
             return budget, Outcome(quantized, error, metrics, replace(budget, left_alone=quantized.float_layers))
 
@@ -149,7 +151,7 @@ def _notes(is_guarded: bool, recipe: Recipe, latency: Latency) -> Iterator[str]:
 
 def _out_of_reach(nearest: Budget, limit: float | None) -> str:
     if limit is None:
-        return f"In int8 the outputs are {nearest.drop:.0%} off, even with most layers left float. Drop --int8."
+        return "In int8 the outputs are far off, even with most layers left float. Drop --int8."
     return (
         f"No int8 model keeps to --max-drop {limit:g}. The nearest has {nearest}. "
         f"Raise --max-drop to {nearest.bound:.2g} or more, or give --val more samples."

@@ -3,13 +3,13 @@
 Each layer gets a switch, which an input of the graph sets. So one session serves all of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from prunecli.deploy.int8.distance import outputs_of, squared_error
+from prunecli.deploy.int8.distance import outputs_of
 from prunecli.deploy.int8.quantizer import Layer
 from prunecli.deploy.onnx_module import Feed
 from prunecli.deploy.runtime import open_session
@@ -19,10 +19,15 @@ from prunecli.usercode import require_package
 _SWITCH, _LEVELS = "quantized_layer", 64
 
 
-def squared_errors(
-    source: Path, layers: Sequence[Layer], keys: Sequence[str], feeds: Sequence[Feed], quiet: bool
+def layer_errors(
+    source: Path,
+    layers: Sequence[Layer],
+    keys: Sequence[str],
+    feeds: Sequence[Feed],
+    distance: Callable[[Sequence[Any], Sequence[Any]], float],
+    quiet: bool,
 ) -> list[float]:
-    """Relative, for each layer. `keys` name the outputs. A file is written beside `source`."""
+    """`keys` name the outputs. A file is written beside `source`."""
     onnx = require_package("onnx", "onnx")
     model, numbers = onnx.load(source), {layer.node: number for number, layer in enumerate(layers)}
     weights, nodes = {tensor.name: tensor for tensor in model.graph.initializer}, []
@@ -45,7 +50,7 @@ def squared_errors(
     exact, errors = outputs(-1), []
     with progress("Trying each layer", len(layers), quiet) as advance:
         for number in range(len(layers)):
-            errors.append(squared_error(outputs(number), exact))
+            errors.append(distance(outputs(number), exact))
             advance(1)
     return errors
 
