@@ -27,7 +27,8 @@ def harm(actual: Sequence[Any], wanted: Sequence[Any], are_scores: bool) -> floa
     pairs = [
         (a, b) for a, b in zip(actual, wanted, strict=True) if are_scores and a.shape == b.shape and b.ndim in (2, 3)
     ]
-    divergences = [float(divergence(*(torch.from_numpy(own).flatten(0, -2) for own in pair), 1.0)) for pair in pairs]
+    rows = [[torch.from_numpy(own).flatten(0, -2) for own in pair] for pair in pairs]
+    divergences = [float(divergence(own, exact, 1.0)) for own, exact in rows]
     return max(squared_error(actual, wanted), float(np.nan_to_num(np.mean(divergences or [0]))))
 
 
