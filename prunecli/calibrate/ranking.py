@@ -18,6 +18,7 @@ from prunecli.calibrate.forward.events import Entry, Exit, Use, input_axis
 from prunecli.calibrate.forward.im2col import arranged, row_count, rows_of
 from prunecli.calibrate.forward.lockstep import Lockstep, advance
 from prunecli.calibrate.forward.pair import ModelPair, make_pair
+from prunecli.calibrate.forward.profile import Profile
 from prunecli.calibrate.layerwise.hessian import LATE_VIT_RIDGE, USUAL, Hessian, measure_inputs
 from prunecli.calibrate.layerwise.obs import Reader, cheaper_half, reader_of, removal_costs
 from prunecli.calibrate.samples import Samples, size_of
@@ -35,6 +36,7 @@ _PROBED_SAMPLES = 64
 # A convolution's measured error is mostly a few times the predicted one, and is repaired further on. Just before a
 # global pool it is hundreds of times that, and stays. So a share of it is added.
 _COHERENT = 0.1
+_UNEXCITED = 30  # synthetic images barely excite the units that stand for classes, which then look that much too idle
 
 
 class DenseLayer(NamedTuple):
@@ -61,6 +63,7 @@ def removal_errors(
     names = {axis.tensor for axes in waiting.values() for axis in axes} | set(filter(None, last))
     fixed = {group: torch.zeros(len(group.channels), device=runner.device) for group in waiting}
     errors: dict[Group, NDArray[np.float64]] = {}
+    unexcited = _class_layers(context.profile) if context.is_synthetic else set()
 
     def finish(group: Group) -> None:
         if (own := readers.pop(group)) or fixed[group].any():
@@ -90,7 +93,7 @@ def removal_errors(
                 )
                 ratio = measured / predicted if predicted > 0 else 1
                 scale = by_rows + _COHERENT * ratio if use.convolution else ratio
-            reader.weights.mul_(scale**0.5)
+            reader.weights.mul_((scale * (_UNEXCITED if use.name in unexcited else 1)) ** 0.5)
             readers[group].append(reader)
 
     with (
@@ -126,6 +129,12 @@ def removal_errors(
         pair.release(pair.dense_tensors)
     errors |= {group: own + 1e-30 for group, own in experts.items() if own.any()}
     return errors, probed.modules
+
+
+def _class_layers(profile: Profile) -> set[str]:
+    """Of a classifier with many classes: the last quarter of its layers, and so its head."""
+    names = [name for name, _ in profile.layers] if profile.lacks_classes else []
+    return set(names[len(names) * 3 // 4 :])
 
 
 def _with_more_held(samples: Samples, is_long_text: bool) -> Samples:

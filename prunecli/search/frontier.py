@@ -14,7 +14,6 @@ from prunecli.slimming.depth import Allocation
 
 OUTPUT_ERROR = "output_error"
 _PREDICTED = 6
-_REACH = 2.5  # predictions go to this power of the least share that was tried
 
 
 class Tried(NamedTuple):
@@ -50,7 +49,7 @@ def frontier(cuts: TimedCuts, tried: Sequence[Tried], chosen: Tried, dense: Mapp
     if chosen not in tried:
         points.append(candidate(chosen.allocation, chosen.latency.speedup or 1, expected(chosen.allocation), False))
     least = min(cuts.predicted(own.allocation) for own in (*tried, chosen))
-    for share in np.geomspace(1, min(max(min(least**_REACH, 0.5), cuts.floor), 1), _PREDICTED + 1)[1:]:
+    for share in np.geomspace(1, min(max(least / 2, cuts.floor), 1), _PREDICTED + 1)[1:]:
         allocation = cuts.allocation_at(max(float(share), cuts.floor))
         predicted = cuts.predicted(allocation)
         speedup = 1 / max(1 - (1 - predicted) * cuts.realised(predicted), predicted / 2)
@@ -59,11 +58,13 @@ def frontier(cuts: TimedCuts, tried: Sequence[Tried], chosen: Tried, dense: Mapp
     return [points[0], *sorted(points[1:], key=lambda point: point.speedup)]
 
 
-def _score_at(error: float, known: Sequence[tuple[float, float]], metric: str, dense: float) -> float:
+def _score_at(error: float, known: Sequence[tuple[float, float]], metric: str, dense: float) -> float | None:
     """What is lost grows about as the predicted error, which is a squared one. So does the square of a disagreement."""
     sign, power = gain({metric: 1}, {metric: 0}), 2 if metric in (OUTPUT_ERROR, "agreement") else 1
     errors, scores = np.array([(0, dense), *sorted(known)]).T
     losses = np.maximum.accumulate(np.nan_to_num(sign * (dense - scores)).clip(0) ** power)
+    if error > errors[-1] and not losses[-1]:  # nothing says where the loss begins
+        return None
     lost = np.interp(error, errors, losses) * max(error / max(errors[-1], 1e-30), 1)
     score = float(dense - sign * lost ** (1 / power))
     return round(max(score, 0) if metric in IN_POINTS else score, 4)
