@@ -41,7 +41,7 @@ def layer_errors(
     model.graph.ClearField("node")
     model.graph.node.extend(nodes)
     model.graph.input.append(onnx.helper.make_tensor_value_info(_SWITCH, onnx.TensorProto.INT64, []))
-    onnx.save(model, path := source.with_name("switched.onnx"), save_as_external_data=True, location="switched.data")
+    onnx.save(model, path := source.with_name("switched.onnx"), save_as_external_data=True)
     session = open_session(path, None, "cpu")
 
     def outputs(number: int) -> list[Any]:
