@@ -17,6 +17,7 @@ from prunecli.deploy.failures import exporting
 from prunecli.deploy.plain import Plain, as_builtins
 from prunecli.errors import InputError, PruneError, raise_if_exhausted, trying
 from prunecli.graph.trace import inference
+from prunecli.models.adapters.torchvision import has_detector_forward
 from prunecli.models.calling import keeping_modes
 from prunecli.models.inputs import Inputs, tensors_in
 from prunecli.models.model import Model
@@ -81,8 +82,7 @@ def capture_at(model: Model, batch: int | None) -> Program:
 def _is_detector(model: Model) -> bool:
     """torchvision's pick boxes by value, and have a path for ONNX's tracer. That would not notice a branch
     in anyone else's forward."""
-    is_torchvisions = type(model.module).forward.__module__.startswith("torchvision.models.detection")
-    return is_torchvisions and model.info.detector is not None
+    return has_detector_forward(model.module) and model.info.detector is not None
 
 
 def _case(plain: Plain, inputs: Inputs) -> Case:

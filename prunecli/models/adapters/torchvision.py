@@ -15,22 +15,25 @@ from prunecli.usercode import require_package
 
 
 def describe(info: ModelInfo, module: nn.Module, reference: str | None, config: Mapping[str, Any]) -> ModelInfo | None:
-    is_detector = type(module).forward.__module__.startswith("torchvision.models.detection")
     if not (reference and reference.startswith("torchvision:")):
         with suppress(AttributeError):  # one that the user has put together, perhaps with a head of their own
-            return _as_detector(info, module) if is_detector else None
+            return _as_detector(info, module) if has_detector_forward(module) else None
         return None
     first = next((layer for layer in module.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d)), None)
     side = getattr(module, "image_size", 299 if "inception" in reference else 224)
     shape = None if first is None else (1, first.in_channels, *[16] * isinstance(first, nn.Conv3d), side, side)
     info = replace(info, library="torchvision", task=info.task or "classification", input_shape=shape)
-    if not is_detector:
+    if not has_detector_forward(module):
         return info
     count = _class_count(module)
     weights = require_package("torchvision", "vision").models.get_model_weights(reference.partition(":")[2])
     names = weights.DEFAULT.meta["categories"]
     labels = {name: label for label, name in enumerate(names)} if len(names) == count else {}
     return replace(_as_detector(info, module), labels=labels)
+
+
+def has_detector_forward(module: nn.Module) -> bool:
+    return type(module).forward.__module__.startswith("torchvision.models.detection")
 
 
 def _as_detector(info: ModelInfo, module: nn.Module) -> ModelInfo:
